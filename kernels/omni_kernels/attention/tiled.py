@@ -1,0 +1,131 @@
+"""Our Triton attention: online softmax over tiles of keys, loaded through tensor descriptors."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from omni_platforms import Platform, platform_of
+
+from .._launch import Pointer, Scalar, TensorDescriptor, Tile, jit, next_power_of_2, on_device_of, tl
+from .sequences import Sequences
+
+RECORDABLE = True
+LARGEST_HEAD = 256
+
+
+def why_unusable(platform: Platform, dtype: torch.dtype, head_dim: int) -> str | None:
+    if head_dim % 8 or head_dim > LARGEST_HEAD:
+        return f"it takes head sizes that are multiples of 8, up to {LARGEST_HEAD}"
+    return platform.why_no_triton()
+
+
+@jit
+def _product(a: Tile, b: Tile, total: Tile, WIDE: tl.constexpr) -> Tile:
+    if WIDE:
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total)
+    return total
+
+
+@jit
+def _absorb(
+    scores: Tile, v: Tile, peak: Tile, mass: Tile, total: Tile, scale: Scalar, WIDE: tl.constexpr
+) -> tuple[Tile, Tile, Tile]:
+    """Fold one tile of keys into the running softmax: its highest score, its sum and its weighted values."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    total = _product(weights.to(v.dtype), v, total * decay[:, None], WIDE)
+    return new_peak, mass * decay + tl.sum(weights, 1), total
+
+
+@jit
+def _kernel(
+    q_desc: Pointer,
+    k_desc: Pointer,
+    v_desc: Pointer,
+    out_ptr: Pointer,
+    q_offsets_ptr: Pointer,
+    k_offsets_ptr: Pointer,
+    scale: Scalar,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    WIDE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    first, head, sequence = tl.program_id(0) * QUERIES, tl.program_id(1), tl.program_id(2)
+    q_start = tl.load(q_offsets_ptr + sequence)
+    q_length = tl.load(q_offsets_ptr + sequence + 1) - q_start
+    if first >= q_length:
+        return
+    k_start = tl.load(k_offsets_ptr + sequence)
+    k_length = tl.load(k_offsets_ptr + sequence + 1) - k_start
+    rows = first + tl.arange(0, QUERIES)
+
+    # Every query of this tile sees the keys below `shared`; some see those up to `seen`.
+    shared, seen = k_length, k_length
+    if CAUSAL:
+        shared = tl.maximum(first + k_length - q_length + 1, 0)
+        seen = tl.minimum(first + k_length - q_length + QUERIES, k_length)
+    whole = shared // KEYS * KEYS
+
+    q = q_desc.load([q_start + first, head, 0]).reshape(QUERIES, BLOCK_DIM)
+    peak = tl.full([QUERIES], -3e38, tl.float32)  # finite, so that a query with no keys gives 0 and not NaN
+    mass = tl.zeros([QUERIES], tl.float32)
+    total = tl.zeros([QUERIES, BLOCK_DIM], tl.float32)
+    for start in tl.range(0, whole, KEYS):
+        k = k_desc.load([k_start + start, head // GROUP, 0]).reshape(KEYS, BLOCK_DIM)
+        scores = _product(q, k.T, None, WIDE)
+        v = v_desc.load([k_start + start, head // GROUP, 0]).reshape(KEYS, BLOCK_DIM)
+        peak, mass, total = _absorb(scores, v, peak, mass, total, scale, WIDE)
+    for start in tl.range(whole, seen, KEYS, num_stages=1):
+        columns = start + tl.arange(0, KEYS)
+        visible = columns[None, :] < k_length
+        if CAUSAL:
+            visible = visible & (columns[None, :] <= rows[:, None] + k_length - q_length)
+        k = k_desc.load([k_start + start, head // GROUP, 0]).reshape(KEYS, BLOCK_DIM)
+        scores = tl.where(visible, _product(q, k.T, None, WIDE), float("-inf"))
+        v = v_desc.load([k_start + start, head // GROUP, 0]).reshape(KEYS, BLOCK_DIM)
+        # The tile runs into the next sequence, whose NaN would survive a weight of zero.
+        v = tl.where(columns[:, None] < k_length, v, tl.zeros_like(v))
+        peak, mass, total = _absorb(scores, v, peak, mass, total, scale, WIDE)
+
+    channels = tl.arange(0, BLOCK_DIM)[None, :]
+    target = out_ptr + ((q_start + rows[:, None]).to(tl.int64) * HEADS + head) * DIM + channels
+    out = total * (1 / tl.where(mass == 0, 1.0, mass))[:, None]
+    tl.store(target, out, (rows[:, None] < q_length) & (channels < DIM))
+
+
+def run(
+    q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, causal: bool, scale: float
+) -> Tensor:
+    _, heads, dim = q.shape
+    tiles = platform_of(q.device).attention_tiles(dim, q.dtype)
+    block_dim = max(next_power_of_2(dim), 16)
+    out = q.new_empty(q.shape)
+    with on_device_of(q):
+        _kernel[(-(-queries.longest // tiles.queries), heads, len(queries.offsets) - 1)](
+            TensorDescriptor.from_tensor(q, [tiles.queries, 1, block_dim]),
+            TensorDescriptor.from_tensor(k, [tiles.keys, 1, block_dim]),
+            TensorDescriptor.from_tensor(v, [tiles.keys, 1, block_dim]),
+            *(out, queries.offsets, keys.offsets, scale * math.log2(math.e)),
+            HEADS=heads,
+            GROUP=heads // k.shape[1],
+            DIM=dim,
+            CAUSAL=causal,
+            WIDE=q.dtype == torch.float32 or q.is_cpu,  # the interpreter cannot multiply bfloat16
+            QUERIES=tiles.queries,
+            KEYS=tiles.keys,
+            BLOCK_DIM=block_dim,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
+    return out

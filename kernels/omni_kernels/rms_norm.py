@@ -1,0 +1,68 @@
+"""RMS norm over rows, with an optional SiLU."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._launch import Pointer, Scalar, dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+
+ELEMENTS_PER_PROGRAM = 4096
+
+
+def reference(x: Tensor, weight: Tensor, *, eps: float = 1e-6, silu: bool = False) -> Tensor:
+    wide = x.float()
+    out = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight.float()
+    return (F.silu(out) if silu else out).to(x.dtype)
+
+
+@jit(do_not_specialize=["row_count"])
+def _kernel(
+    x_ptr: Pointer,
+    weight_ptr: Pointer,
+    out_ptr: Pointer,
+    row_count: Scalar,
+    x_stride: Scalar,
+    eps: Scalar,
+    WIDTH: tl.constexpr,
+    SILU: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (rows < row_count) & (columns < WIDTH)
+    x = tl.load(x_ptr + rows * x_stride + columns, inside, other=0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    out = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * weight
+    if SILU:
+        out *= tl.sigmoid(out)
+    tl.store(out_ptr + rows * WIDTH + columns, out, inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, silu: bool = False) -> Tensor:
+    """Return `x / sqrt(mean(x²) + eps) * weight`, through SiLU if asked.
+
+    `x` is `[rows, width]` and `weight` is `[width]`. Computes in float32 and rounds once.
+    """
+    expect("x", x, (None, None), x)
+    rows, width = x.shape
+    expect("weight", weight, (width,), x)
+    if not runs_triton(x):
+        return reference(x, weight, eps=eps, silu=silu)
+
+    x = dense_rows(x)
+    out = x.new_empty(rows, width)
+    block = next_power_of_2(width)
+    rows_per_program = max(ELEMENTS_PER_PROGRAM // block, 1)
+    with on_device_of(x):
+        _kernel[(-(-rows // rows_per_program),)](
+            *(x, dense_rows(weight), out, rows, x.stride(0), eps),
+            WIDTH=width,
+            SILU=silu,
+            ROWS=rows_per_program,
+            BLOCK=block,
+            num_warps=8,
+        )
+    return out

@@ -1,0 +1,83 @@
+"""Collectives: the few ways in which ranks exchange tensors."""
+
+import sys
+import warnings
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .base import Platform
+
+# The backend of last resort, and the one that carries small messages between hosts.
+HOST_BACKEND = "gloo"
+HOST_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+class Group:
+    """Ranks that work together. This base is the group of one, where nothing needs to move."""
+
+    rank = 0
+    size = 1
+    recordable = True  # whether a device graph can hold its collectives
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The sum of every rank's `x`, which may be overwritten."""
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked along a new first dimension."""
+        return x[None]
+
+    def exchange(self, x: Tensor) -> Tensor:
+        """Send `x[r]` to rank `r`, and return what the ranks sent here, in the same shape."""
+        return x
+
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        """Rank `source`'s `x`; the others pass a tensor of its shape, which may be overwritten."""
+        return x
+
+    def close(self) -> None:
+        return None
+
+
+class DistributedGroup(Group):
+    def __init__(self, partition: list[list[int]], backend: str) -> None:
+        """Join this rank's part of `partition`. Every rank of the job must make the same call."""
+        self.handle, _ = dist.new_subgroups_by_enumeration(partition, backend=backend)
+        self.rank, self.size = dist.get_rank(self.handle), dist.get_world_size(self.handle)
+        self.recordable = backend != HOST_BACKEND
+
+    def sum(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        dist.all_reduce(x, group=self.handle)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        out = x.new_empty(self.size, *x.shape)
+        dist.all_gather(list(out), x.contiguous(), group=self.handle)
+        return out
+
+    def exchange(self, x: Tensor) -> Tensor:
+        out = x.new_empty(x.shape)
+        dist.all_to_all_single(out, x.contiguous(), group=self.handle)
+        return out
+
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        x = x.contiguous()
+        dist.broadcast(x, group=self.handle, group_src=source)
+        return x
+
+    def close(self) -> None:
+        dist.destroy_process_group(self.handle)
+
+
+def choose_collective_backend(platform: Platform) -> str:
+    wanted = platform.collective_backend
+    if dist.is_backend_available(wanted):
+        return wanted
+    warnings.warn(
+        f"this build of torch has no {wanted}, so ranks exchange tensors through {HOST_BACKEND}: "
+        "much slower, and without graph replay",
+        stacklevel=2,
+    )
+    return HOST_BACKEND

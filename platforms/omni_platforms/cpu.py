@@ -1,0 +1,52 @@
+"""Any processor that torch runs on."""
+
+import os
+import platform
+import resource
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import torch
+
+from .base import AttentionTiles, Platform
+
+
+class Cpu(Platform):
+    name = "cpu"
+    device_type = "cpu"
+    default_dtype = torch.float32
+    attention_preference = ("triton", "sdpa")
+    collective_backend = "gloo"
+
+    def __init__(self, index: int = 0) -> None:
+        self.device = torch.device("cpu")
+
+    @classmethod
+    def why_absent(cls) -> str | None:
+        return None
+
+    @classmethod
+    def device_indices(cls, ranks: int) -> list[int]:
+        return [0] * ranks
+
+    def describe(self) -> str:
+        return f"{platform.machine()}, {torch.get_num_threads()} threads"
+
+    def why_no_triton(self) -> str | None:
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            return "on a CPU, Triton runs only in its slow interpreter (TRITON_INTERPRET=1)"
+        return None if find_spec("triton") else "triton is not installed"
+
+    def free_memory(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def peak_memory(self) -> int:
+        """The process's high-water mark, which cannot be reset."""
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> AttentionTiles:
+        return AttentionTiles(queries=64, keys=32, warps=4, stages=1)
+
+    def rank_environment(self, rank: int, devices: Sequence[torch.device]) -> dict[str, str]:
+        return {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // len(devices)))}

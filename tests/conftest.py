@@ -1,0 +1,56 @@
+import os
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+
+# Triton chooses between compiler and interpreter when a kernel is defined. Define ours for the interpreter
+# here; the CPU then runs them only under the `triton_device` fixture.
+with mock.patch.dict(os.environ, {} if HAS_GPU else {"TRITON_INTERPRET": "1"}):
+    import omni_kernels  # noqa: F401
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("KERNEL_EXAMPLES", 25 if HAS_GPU else 60)),
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif "triton_device" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)  # runs anywhere, and `make test-gpu` wants it too
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """Where Triton kernels run: the GPU, or else the CPU through the interpreter."""
+    if HAS_GPU:
+        return torch.device("cuda", 0)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Qwen-Image, written by diffusers."""
+    from tiny_checkpoint import write_tiny_checkpoint
+
+    return write_tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def engine(tiny):
+    import omni_rt
+
+    with omni_rt.Engine(tiny, device="cpu") as engine:
+        yield engine
