@@ -1,0 +1,1 @@
+"""Sharded layers, checkpoint reading, and one folder for each model family."""

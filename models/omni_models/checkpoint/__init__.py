@@ -1,0 +1,1 @@
+"""Finding a checkpoint's files, and filling sharded modules from them."""

@@ -1,0 +1,44 @@
+"""Random weights at a published model's sizes, for measuring speed and memory without a download."""
+
+import zlib
+from collections.abc import Mapping
+from copy import deepcopy
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .source import Checkpoint, Index, Shape, Tensors
+
+
+def random_tensor(name: str, shape: Shape, device: torch.device) -> Tensor:
+    """Decided by the name alone, so every layout gets the same model; scaled to keep activations near 1."""
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    inputs = prod(shape[1:])
+    mean, spread = (0.0, inputs**-0.5) if inputs > 1 else (0.0 if name.endswith("bias") else 1.0, 0.1)
+    return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, spread, generator=generator)
+
+
+class RandomTensors:
+    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+        self.shapes = dict(shapes)
+
+    def read(self, name: str, index: Index, device: torch.device) -> Tensor:
+        return random_tensor(name, self.shapes[name], device)[index]
+
+
+class DummyCheckpoint(Checkpoint):
+    folder = None
+
+    def __init__(self, name: str, configs: Mapping[str, dict[str, Any]]) -> None:
+        self.name, self._configs = name, configs
+
+    def has(self, path: str) -> bool:
+        return path in self._configs
+
+    def read_json(self, path: str) -> dict[str, Any]:
+        return deepcopy(self._configs[path])
+
+    def tensors(self, component: str, wanted: Mapping[str, Shape]) -> Tensors:
+        return RandomTensors(wanted)

@@ -1,0 +1,111 @@
+"""Strict loading: check every name and shape first, then copy each rank's slices straight to its device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from torch import Tensor, nn
+
+from ..context import Context
+from ..errors import CheckpointError, EngineError
+from .source import Checkpoint, Index, Shape, Tensors
+
+READERS = 8  # page faults, not the bus, limit a single thread
+
+
+class Piece(NamedTuple):
+    """One stored tensor's part in a parameter: `parameter[target] = stored[source]`."""
+
+    stored_shape: Shape
+    source: Index = (...,)
+    target: Index = (...,)
+
+
+class Pieced(nn.Module):
+    """A layer whose parameters are not plain copies of stored tensors."""
+
+    def pieces(self, parameter: str) -> list[Piece]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Component:
+    """A module built on the meta device, and how its parameters are called in the checkpoint's `folder`."""
+
+    folder: str
+    module: nn.Module
+    stored_names: Callable[[str], Sequence[str]]  # one name for each of a parameter's pieces
+    unused: tuple[str, ...] = ()  # prefixes of stored tensors that are skipped on purpose
+    canonical: Callable[[str], str] = str  # for checkpoints that spell a name in more than one way
+
+    def pieces(self) -> Iterator[tuple[str, str, Piece]]:
+        """Each parameter's name, with each stored name and piece that fills it."""
+        for path, parameter in self.module.named_parameters():
+            owner, _, leaf = path.rpartition(".")
+            layer = self.module.get_submodule(owner)
+            pieces = layer.pieces(leaf) if isinstance(layer, Pieced) else [Piece(tuple(parameter.shape))]
+            for stored, piece in zip(self.stored_names(path), pieces, strict=True):
+                yield path, stored, piece
+
+    def stored_shapes(self) -> dict[str, Shape]:
+        return {stored: piece.stored_shape for _, stored, piece in self.pieces()}
+
+
+def open_checked(checkpoint: Checkpoint, component: Component) -> Tensors:
+    wanted = component.stored_shapes()
+    tensors = checkpoint.tensors(component.folder, wanted)
+    found = {component.canonical(name): shape for name, shape in tensors.shapes.items()}
+    faults = [f"{name} is missing" for name in wanted if name not in found]
+    for name, shape in found.items():
+        if name not in wanted and not name.startswith(component.unused):
+            faults.append(f"{name} is not expected")
+        elif shape != wanted.get(name, shape):
+            faults.append(f"{name} has shape {list(shape)}, expected {list(wanted[name])}")
+    if faults:
+        more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
+        raise CheckpointError(f"{checkpoint.name}: {component.folder}: {'; '.join(faults[:4])}{more}")
+    return tensors
+
+
+def _allocate(module: nn.Module, context: Context) -> None:
+    # Module.to_empty would also wipe the buffers, which no checkpoint fills.
+    for layer in module.modules():
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            empty = torch.empty_like(parameter, device=context.device, dtype=context.dtype)
+            setattr(layer, name, nn.Parameter(empty, requires_grad=False))
+
+
+def _copy(target: Tensor, tensors: Tensors, name: str, index: Index) -> int:
+    target.copy_(tensors.read(name, index, target.device))
+    return target.nbytes
+
+
+def load(checkpoint: Checkpoint, components: Sequence[Component], context: Context) -> None:
+    opened = [open_checked(checkpoint, component) for component in components]
+    size = sum(p.numel() for part in components for p in part.module.parameters()) * context.dtype.itemsize
+    if size > (free := context.platform.free_memory()):
+        raise EngineError(
+            f"{checkpoint.name} needs {size / 2**30:.1f} GiB on {context.device} for its weights, and "
+            f"{free / 2**30:.1f} GiB is free; use a larger device, or several with tensor_parallel_size"
+        )
+    console = Console(stderr=True)
+    hidden = context.groups.everyone.rank > 0 or not (console.is_terminal or console.is_jupyter)
+    columns = ("loading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task("", total=size)
+        for component, tensors in zip(components, opened, strict=True):
+            _allocate(component.module, context)
+            spelling = {component.canonical(name): name for name in tensors.shapes}
+            copies = [
+                (component.module.get_parameter(path)[piece.target], tensors, spelling[stored], piece.source)
+                for path, stored, piece in component.pieces()
+            ]
+            with ThreadPoolExecutor(READERS) as readers:
+                for copied in readers.map(lambda arguments: _copy(*arguments), copies):
+                    bar.advance(task, copied)
+    context.platform.synchronize()
+    context.platform.release_memory()

@@ -1,0 +1,117 @@
+"""A checkpoint as a set of files: JSON configs and safetensors, in diffusers' layout."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import EllipsisType
+from typing import Any, Protocol, TypeVar
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import CheckpointError
+from ..validation import validate
+
+T = TypeVar("T")
+Shape = tuple[int, ...]
+Index = tuple[int | slice | EllipsisType, ...]
+
+PLAIN_FLOATS = {"F64", "F32", "F16", "BF16"}
+
+
+class Tensors(Protocol):
+    """The stored tensors of one component."""
+
+    shapes: dict[str, Shape]
+
+    def read(self, name: str, index: Index, device: torch.device) -> Tensor:
+        """Part of a tensor, wherever is cheapest for copying it to `device`."""
+
+
+class Checkpoint(ABC):
+    name: str
+    folder: Path | None
+
+    @abstractmethod
+    def has(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def read_json(self, path: str) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def tensors(self, component: str, wanted: Mapping[str, Shape]) -> Tensors:
+        """What `component` stores. `wanted` is for a checkpoint that makes its tensors up."""
+
+    def config(self, path: str, kind: type[T]) -> T:
+        """Read `path` into the dataclass `kind`, ignoring keys that it lacks."""
+        return validate(kind, self.read_json(path), CheckpointError, f"{self.name}: {path}: ")
+
+
+@dataclass(frozen=True)
+class _ShardIndex:
+    weight_map: dict[str, str]
+
+
+class SafetensorsFiles:
+    def __init__(self, paths: list[Path]) -> None:
+        self.shapes: dict[str, Shape] = {}
+        self._slices: dict[str, Any] = {}
+        for path in paths:
+            try:
+                file = safe_open(path, framework="pt")
+            except FileNotFoundError:
+                raise CheckpointError(f"{path} is missing") from None
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"{path} is truncated or damaged; fetch it again ({error})") from None
+            for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
+                stored = self._slices[name] = file.get_slice(name)
+                self.shapes[name] = tuple(stored.get_shape())
+                if stored.get_dtype() not in PLAIN_FLOATS:
+                    raise CheckpointError(
+                        f"{path}: {name} is {stored.get_dtype()}; quantised checkpoints are not supported"
+                    )
+
+    def read(self, name: str, index: Index, device: torch.device) -> Tensor:
+        return self._slices[name][index]  # a view of the mapped file: only the pages of this part are read
+
+
+class FolderCheckpoint(Checkpoint):
+    folder: Path
+
+    def __init__(self, name: str, folder: Path) -> None:
+        if not folder.is_dir():
+            raise CheckpointError(f"{folder} is a file; a model is a folder that holds model_index.json")
+        self.name, self.folder = name, folder
+
+    def has(self, path: str) -> bool:
+        return (self.folder / path).is_file()
+
+    def read_json(self, path: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / path).read_bytes())
+        except FileNotFoundError:
+            raise CheckpointError(f"{self.name} has no {path}") from None
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{self.name}: cannot read {path}: {error}") from None
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{self.name}: {path} does not hold a JSON object")
+        return content
+
+    def fetch(self, paths: list[str]) -> None:
+        """Make these files present, if they exist anywhere."""
+
+    def tensors(self, component: str, wanted: Mapping[str, Shape]) -> Tensors:
+        stems = [f"{component}/{stem}.safetensors" for stem in ("diffusion_pytorch_model", "model")]
+        if index := next(filter(self.has, (f"{stem}.index.json" for stem in stems)), None):
+            shards = self.config(index, _ShardIndex).weight_map.values()
+            paths = sorted({f"{component}/{shard}" for shard in shards})
+            self.fetch(paths)
+        else:
+            self.fetch(stems)
+            paths = [stem for stem in stems if self.has(stem)][:1]
+        if not paths:
+            raise CheckpointError(f"{self.name} has no weights for its {component}: no {' or '.join(stems)}")
+        return SafetensorsFiles([self.folder / path for path in paths])

@@ -1,0 +1,76 @@
+"""Where one rank computes, and with whom. Layers get this as an argument; nothing about it is global."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from omni_platforms import Platform, platform_of
+from omni_platforms.collectives import Group
+
+T = TypeVar("T")
+
+
+class Layout(NamedTuple):
+    """How many ways each kind of parallelism splits the work."""
+
+    tensor: int = 1
+    ulysses: int = 1
+    guidance: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return prod(self)
+
+    def partition(self, axis: int) -> list[list[int]]:
+        """The ranks that differ only along `axis`. Tensor ranks, which exchange the most, are neighbours."""
+        grid = torch.arange(self.ranks).view(self.guidance, self.ulysses, self.tensor).permute(2, 1, 0)
+        return grid.movedim(axis, -1).reshape(-1, self[axis]).tolist()
+
+
+@dataclass(frozen=True)
+class Groups:
+    tensor: Group = field(default_factory=Group)
+    ulysses: Group = field(default_factory=Group)
+    guidance: Group = field(default_factory=Group)
+    everyone: Group = field(default_factory=Group)
+
+    @classmethod
+    def connect(cls, layout: Layout, join: Callable[[list[list[int]]], Group]) -> "Groups":
+        """`join` turns a partition of the ranks into this rank's group."""
+        everyone = join([list(range(layout.ranks))])
+
+        def along(axis: int) -> Group:
+            if layout[axis] == 1:
+                return Group()
+            return everyone if layout[axis] == layout.ranks else join(layout.partition(axis))
+
+        return cls(along(0), along(1), along(2), everyone)
+
+    def close(self) -> None:
+        for group in dict.fromkeys([self.tensor, self.ulysses, self.guidance, self.everyone]):
+            group.close()
+
+
+@dataclass(frozen=True)
+class Context:
+    platform: Platform
+    dtype: torch.dtype
+    attention_backend: str
+    groups: Groups = field(default_factory=Groups)
+
+    @classmethod
+    def on_host(cls) -> "Context":
+        """A single rank on the CPU."""
+        return cls(platform_of(torch.device("cpu")), torch.float32, "sdpa")
+
+    @property
+    def device(self) -> torch.device:
+        return self.platform.device
+
+    def overlap(self, large: Callable[[], T], small: Callable[[], T]) -> tuple[T, T]:
+        if self.groups.tensor.size * self.groups.ulysses.size > 1:
+            return large(), small()  # collectives in flight on two streams can deadlock
+        return self.platform.overlap(large, small)

@@ -1,0 +1,17 @@
+"""The errors that users see."""
+
+
+class RequestError(ValueError):
+    """An option or prompt cannot be honoured. Raised before any work."""
+
+
+class CheckpointError(Exception):
+    """The model's files are missing, unreachable, damaged, or not what they should be."""
+
+
+class EngineError(RuntimeError):
+    """The engine could not finish a request, or can no longer take any."""
+
+
+class NonFiniteError(EngineError):
+    """The numbers overflowed. Every rank finds this at the same point, so they stay in step."""

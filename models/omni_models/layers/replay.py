@@ -1,0 +1,60 @@
+"""Graph replay: one launch a step in place of a thousand."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from omni_kernels.attention import BACKENDS
+
+from ..context import Context
+
+MOST_RECORDINGS = 8
+
+
+class _Recording(NamedTuple):
+    inputs: list[Any]
+    replay: Callable[[], None]
+    output: Tensor
+
+
+class Replayed:
+    """Calls `function`, from a recorded graph once it has seen the same shapes, where the device can.
+
+    Inputs are copied in and the result is copied out, so no call leaves state behind for another.
+    """
+
+    def __init__(self, function: Callable[..., Tensor], context: Context) -> None:
+        self._function, self._platform = function, context.platform
+        recordable = BACKENDS[context.attention_backend].RECORDABLE and context.groups.everyone.recordable
+        self._record = context.platform.recorder() if recordable else None
+        self._recordings: OrderedDict[object, _Recording] = OrderedDict()
+
+    def __call__(self, *arguments: object) -> Tensor:
+        if self._record is None:
+            return self._function(*arguments)
+        leaves, structure = tree_flatten(arguments)
+        key = (structure, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves))
+        if recording := self._recordings.get(key):
+            self._recordings.move_to_end(key)
+            for kept, given in zip(recording.inputs, leaves, strict=True):
+                if isinstance(kept, Tensor):
+                    kept.copy_(given)
+            recording.replay()
+            return recording.output.clone()
+
+        # The plain call compiles whatever is new, and keeps the device busy while the host records.
+        inputs = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
+        kept_arguments = tree_unflatten(inputs, structure)
+        result = self._function(*kept_arguments)
+        try:
+            self._recordings[key] = _Recording(inputs, *self._record(lambda: self._function(*kept_arguments)))
+        except BaseException:
+            self._recordings.clear()  # a failed recording can leave the shared pool unusable
+            self._record = self._platform.recorder()
+            raise
+        if len(self._recordings) > MOST_RECORDINGS:
+            self._recordings.popitem(last=False)
+        return result

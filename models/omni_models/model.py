@@ -1,0 +1,133 @@
+"""What a model family gives the engine, which never asks which family it holds."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, ClassVar, Protocol
+
+from PIL.Image import Image
+
+from .checkpoint.loading import Component, load, open_checked
+from .checkpoint.source import Checkpoint
+from .context import Context, Layout
+from .errors import RequestError
+
+LONGEST_SIDE = 4096
+MOST_PIXELS = 2048 * 2048
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request with every option decided."""
+
+    prompt: str
+    negative_prompt: str | None
+    height: int
+    width: int
+    num_inference_steps: int
+    num_images_per_prompt: int
+    guidance_scale: float
+    seed: int
+    extra_args: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A pipeline has queued the work of step `step` (from 1) of `total` in `stage`."""
+
+    stage: str
+    step: int = 1
+    total: int = 1
+    preview: Callable[[], Image] | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    images: list[Image]
+    usage: dict[str, int]
+
+
+class Pipeline(Protocol):
+    def run(self, request: Request) -> Generator[Step, None, Output]: ...
+
+
+@dataclass(frozen=True)
+class Card:
+    """The optional `card.json`, by which a small model states its own defaults and the words it knows."""
+
+    defaults: dict[str, Any] = field(default_factory=dict)
+    words: frozenset[str] = frozenset()
+    world: str = ""
+
+    def notes_on(self, prompt: str) -> list[str]:
+        words = "".join(letter if letter.isalnum() else " " for letter in prompt.lower()).split()
+        unknown = [word for word in dict.fromkeys(words) if word not in self.words]
+        if not self.words or not unknown:
+            return []
+        return [f"this model does not know {', '.join(map(repr, unknown[:5]))}. {self.world}"]
+
+
+class Model(ABC):
+    """A checkpoint whose small files have been read: enough to judge a request before any weights load."""
+
+    defaults: ClassVar[dict[str, Any]]
+    side_multiple: int
+    head_dim: int
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.card = checkpoint.config("card.json", Card) if checkpoint.has("card.json") else Card()
+
+    @abstractmethod
+    def fits(self, layout: Layout) -> bool: ...
+
+    @abstractmethod
+    def finish(self, request: Request) -> Request:
+        """Apply the family's own rules, or raise RequestError."""
+
+    @abstractmethod
+    def build(self, context: Context) -> tuple[Pipeline, list[Component]]:
+        """One rank's pipeline on the meta device, and the parts of it that the checkpoint fills."""
+
+    def load(self, context: Context) -> Pipeline:
+        pipeline, components = self.build(context)
+        load(self.checkpoint, components, context)
+        return pipeline
+
+    def check_weights(self) -> None:
+        """Download the weights if need be, and check their names and shapes without reading them."""
+        _, components = self.build(Context.on_host())
+        for component in components:
+            open_checked(self.checkpoint, component)
+
+    def check_layout(self, layout: Layout) -> None:
+        if self.fits(layout):
+            return
+        candidates = map(Layout._make, product(range(1, 9), repeat=3))
+        fitting = [other for other in candidates if other.ranks <= 8 and self.fits(other)]
+        raise RequestError(
+            f"{self.checkpoint.name} cannot be split as (tensor_parallel_size, ulysses_degree, "
+            f"cfg_parallel_size) = {tuple(layout)}. On up to 8 ranks it takes "
+            + ", ".join(str(tuple(other)) for other in sorted(fitting, key=lambda other: other.ranks))
+        )
+
+    def resolve(self, options: Mapping[str, Any]) -> tuple[Request, list[str]]:
+        """Decide what well-typed `options` leave unset. Also returns notes for the user."""
+        chosen: dict[str, Any] = {"negative_prompt": None, "num_images_per_prompt": 1, "extra_args": {}}
+        chosen |= {"seed": secrets.randbelow(2**32), **self.defaults, **self.card.defaults, **options}
+        notes = self.card.notes_on(chosen["prompt"])
+        for side in ("height", "width"):
+            asked = chosen[side]
+            if not self.side_multiple <= asked <= LONGEST_SIDE:
+                raise RequestError(f"{side} must be from {self.side_multiple} to {LONGEST_SIDE}, not {asked}")
+            chosen[side] = asked - asked % self.side_multiple
+            if chosen[side] != asked:
+                notes.append(f"{side} {asked} is not a multiple of {self.side_multiple}; using {chosen[side]}")
+        if chosen["height"] * chosen["width"] > MOST_PIXELS:
+            raise RequestError(
+                f"width x height is {chosen['width']}x{chosen['height']}, "
+                f"past the limit of {MOST_PIXELS:,} pixels (2048x2048)"
+            )
+        return self.finish(Request(**chosen)), notes

@@ -1,0 +1,1 @@
+"""Qwen-Image: a two-stream diffusion transformer between a language model and an autoencoder."""

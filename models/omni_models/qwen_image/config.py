@@ -1,0 +1,47 @@
+"""The hyperparameters that we read from a checkpoint. An absent key means what it means to diffusers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import PositiveInt
+
+
+@dataclass(frozen=True)
+class DenoiserConfig:
+    num_layers: PositiveInt = 60
+    num_attention_heads: PositiveInt = 24
+    attention_head_dim: PositiveInt = 128
+    joint_attention_dim: PositiveInt = 3584
+    in_channels: PositiveInt = 64
+    axes_dims_rope: tuple[PositiveInt, PositiveInt, PositiveInt] = (16, 56, 56)
+    patch_size: Literal[2] = 2
+    # Variants that we do not run are refused here.
+    guidance_embeds: Literal[False] = False
+    use_additional_t_cond: Literal[False] = False
+    use_layer3d_rope: Literal[False] = False
+
+    def __post_init__(self) -> None:
+        if sum(self.axes_dims_rope) != self.attention_head_dim or any(n % 2 for n in self.axes_dims_rope):
+            raise ValueError("axes_dims_rope must be even numbers that add up to attention_head_dim")
+
+    @property
+    def width(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+
+@dataclass(frozen=True)
+class AutoencoderConfig:
+    latents_mean: tuple[float, ...]
+    latents_std: tuple[float, ...]
+    base_dim: PositiveInt = 96
+    z_dim: PositiveInt = 16
+    dim_mult: tuple[PositiveInt, ...] = (1, 2, 4, 4)
+    num_res_blocks: PositiveInt = 2
+
+    def __post_init__(self) -> None:
+        if not len(self.latents_mean) == len(self.latents_std) == self.z_dim:
+            raise ValueError("latents_mean and latents_std must each have z_dim values")
+
+    @property
+    def downscale(self) -> int:
+        return 2 ** (len(self.dim_mult) - 1)

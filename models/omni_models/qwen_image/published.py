@@ -1,0 +1,27 @@
+"""The sizes of the published Qwen-Image, for `load_format="dummy"`. Real checkpoints bring their own."""
+
+from typing import Any
+
+CONFIGS: dict[str, dict[str, Any]] = {
+    "model_index.json": {"_class_name": "QwenImagePipeline"},
+    "transformer/config.json": {},  # the defaults are the published sizes
+    "vae/config.json": {"latents_mean": [0.0] * 16, "latents_std": [2.0] * 16},
+    "scheduler/scheduler_config.json": {
+        "use_dynamic_shifting": True,
+        "max_shift": 0.9,
+        "max_image_seq_len": 8192,
+        "shift_terminal": 0.02,
+    },
+    "text_encoder/config.json": {
+        "text_config": {
+            "vocab_size": 152064,
+            "hidden_size": 3584,
+            "intermediate_size": 18944,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 28,
+            "num_key_value_heads": 4,
+            "rms_norm_eps": 1e-6,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+        }
+    },
+}

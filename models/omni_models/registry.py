@@ -1,0 +1,40 @@
+"""From what a user calls a model to the family that runs it."""
+
+from pathlib import Path
+
+from .checkpoint.dummy import DummyCheckpoint
+from .checkpoint.hub import HubCheckpoint
+from .checkpoint.source import Checkpoint, FolderCheckpoint
+from .errors import CheckpointError, RequestError
+from .model import Model
+from .qwen_image import published
+from .qwen_image.model import QwenImage
+
+DEMO_FOLDER = Path(__file__).parent / "demo"
+FAMILIES = {"QwenImagePipeline": QwenImage}
+PUBLISHED = {"Qwen/Qwen-Image": published.CONFIGS, "Qwen/Qwen-Image-2512": published.CONFIGS}
+
+
+def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
+    if dummy:
+        if name not in PUBLISHED:
+            raise RequestError(f"load_format='dummy' knows the sizes of {', '.join(PUBLISHED)}; not {name!r}")
+        found: Checkpoint = DummyCheckpoint(name, PUBLISHED[name])
+    elif name == "demo":
+        found = FolderCheckpoint(name, DEMO_FOLDER)
+    elif name and Path(name).expanduser().exists():
+        found = FolderCheckpoint(name, Path(name).expanduser())
+    else:
+        return HubCheckpoint(name, revision)
+    if revision is not None:
+        raise RequestError(f"revision applies only to a model from the hub, and {name!r} is not read from it")
+    return found
+
+
+def open_model(name: str, revision: str | None = None, dummy: bool = False) -> Model:
+    """Read the small files of a hub id, a folder or "demo"."""
+    checkpoint = _find(name, revision, dummy)
+    family = checkpoint.read_json("model_index.json").get("_class_name")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise CheckpointError(f"{name} is a {family}; omni_rt runs {', '.join(FAMILIES)}")
+    return FAMILIES[family](checkpoint)

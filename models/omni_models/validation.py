@@ -1,0 +1,41 @@
+"""Checking plain data against a declared type, with messages that name the field."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from .errors import RequestError
+
+T = TypeVar("T")
+
+_adapter = cache(TypeAdapter)
+
+
+def validate(kind: type[T], data: object, error_type: type[Exception], subject: str = "") -> T:
+    try:
+        return _adapter(kind).validate_python(data)
+    except ValidationError as error:
+        raise error_type(subject + "; ".join(map(_describe, error.errors()))) from None
+
+
+def _describe(fault: Any) -> str:
+    place = ".".join(map(str, fault["loc"]))
+    message = fault["msg"].removeprefix("Value error, ")
+    if not place:
+        return message
+    if fault["type"] == "missing":
+        return f"{place} is missing"
+    given = repr(fault["input"])
+    return f"{place}: {message[0].lower()}{message[1:]} (got {given if len(given) < 50 else given[:47] + '...'})"
+
+
+def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            near = get_close_matches(str(name), known, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}"
+            raise RequestError(f"unknown {what} {name!r}; {hint}")

@@ -1,0 +1,93 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from diffusers import AutoencoderKLQwenImage, FlowMatchEulerDiscreteScheduler, QwenImageTransformer2DModel
+from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
+
+import omni_rt
+from omni_bench import peer
+from omni_models.context import Context
+from omni_models.qwen_image import published
+from omni_models.qwen_image.schedule import Schedule
+from omni_models.registry import DEMO_FOLDER, open_model
+from omni_models.validation import validate
+from pictures import assert_same_picture
+from tiny_checkpoint import SMALL
+
+CASES = {
+    "guided": {"prompt": "a red circle on a blue background", "height": 64, "width": 64},
+    "unguided": {"prompt": "a green square", "guidance_scale": 1, "height": 96, "width": 64},
+    "odd tokens, longer negative": {"prompt": "a ring", "negative_prompt": "a big black cross " * 9},
+    "chinese": {"prompt": "黄昏的茶馆, a yellow triangle 🍵", "height": 80, "width": 48},
+    "empty": {"prompt": "", "negative_prompt": "a white ring", "guidance_scale": 2.5},
+}
+pytestmark = pytest.mark.filterwarnings("ignore:this model does not know")
+
+
+@pytest.fixture(scope="module", params=["tiny", "demo"])
+def folder(request):
+    return DEMO_FOLDER if request.param == "demo" else request.getfixturevalue("tiny")
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return peer.load_pipeline(folder, torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_pictures_equal_diffusers(folder, reference, case):
+    result = omni_rt.generate(**SMALL | case, model=folder, device="cpu")
+    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+
+
+@pytest.mark.parametrize("case", ["unguided", "odd tokens, longer negative"])
+def test_pictures_equal_diffusers_on_triton(folder, reference, case, triton_device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with omni_rt.Engine(folder, device=triton_device, dtype="float32", attention_backend="triton") as engine:
+        result = engine.generate(**SMALL | CASES[case] | {"num_inference_steps": 2})
+    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+
+
+def test_more_steps_than_are_modulated_at_once(engine, tiny):
+    result = engine.generate("x", height=16, width=32, num_inference_steps=70, seed=2)
+    reference = peer.load_pipeline(tiny, torch.device("cpu"), torch.float32)
+    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+
+
+def test_flow_shift_is_a_plain_shifted_schedule(engine, tiny):
+    result = engine.generate("x", **SMALL, extra_args={"flow_shift": 3})
+    reference = peer.load_pipeline(tiny, torch.device("cpu"), torch.float32)
+    reference.scheduler = FlowMatchEulerDiscreteScheduler(shift=3)
+    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+
+
+def test_one_step_goes_from_noise_to_picture(engine, tiny):
+    result = engine.generate("x", **SMALL | {"num_inference_steps": 1})
+    reference = peer.load_pipeline(tiny, torch.device("cpu"), torch.float32)
+    reference.scheduler.register_to_config(shift_terminal=None)  # with it, diffusers divides 0 by 0
+    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+
+
+@pytest.mark.parametrize(("tokens", "mu"), [(4096, 0.6935), (6889, 0.8343)])
+def test_published_schedule(tokens, mu):
+    config = published.CONFIGS["scheduler/scheduler_config.json"]
+    schedule, theirs = validate(Schedule, config, AssertionError), FlowMatchEulerDiscreteScheduler(**config)
+    theirs.set_timesteps(sigmas=np.linspace(1, 1 / 50, 50), mu=mu)
+    assert math.log(schedule.shift_for(tokens)) == pytest.approx(mu, abs=1e-4)
+    assert schedule.sigmas(50, tokens) == pytest.approx(theirs.sigmas.tolist(), abs=2e-5)
+
+
+def test_names_and_shapes_at_the_real_size():
+    model = open_model("Qwen/Qwen-Image", dummy=True)
+    _, components = model.build(Context.on_host())
+    with torch.device("meta"):
+        config = Qwen2_5_VLConfig.from_dict(model.checkpoint.read_json("text_encoder/config.json"))
+        references = Qwen2_5_VLForConditionalGeneration(config), QwenImageTransformer2DModel(), AutoencoderKLQwenImage()
+    for component, reference in zip(components, references, strict=True):
+        ours = component.stored_shapes()
+        theirs = {component.canonical(name): shape for name, shape in peer.stored_shapes(reference).items()}
+        assert ours == {n: shape for n, shape in theirs.items() if n in ours or not n.startswith(component.unused)}
+    counts = [sum(map(math.prod, component.stored_shapes().values())) for component in components[:2]]
+    assert counts == [7_070_619_136, 20_430_401_088]

@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+import omni_rt
+from omni_kernels.attention import BACKENDS
+from omni_models.context import Context
+from omni_models.layers.replay import MOST_RECORDINGS, Replayed
+from omni_platforms import platform_of
+from omni_platforms.cpu import Cpu
+from tiny_checkpoint import SMALL
+
+
+class RecordingCpu(Cpu):
+    """Like a graph, a replay here sees only the tensors that it was recorded with."""
+
+    recorded = 0
+
+    def recorder(self):
+        def record(work):
+            self.recorded += 1
+            output = work()
+            return lambda: output.copy_(work()), output
+
+        return record
+
+
+def test_recordings_are_keyed_by_shape_and_bounded():
+    platform = RecordingCpu()
+    double = Replayed(lambda pair: pair[0] * pair[1], Context(platform, torch.float32, "triton"))
+    results = [double((torch.full((2,), value), 2)) for value in (1, 2, 3)]
+    assert [result.tolist() for result in results] == [[2, 2], [4, 4], [6, 6]]
+    assert platform.recorded == 1
+    for size in range(3, 3 + MOST_RECORDINGS):
+        double((torch.ones(size, dtype=torch.int64), 2))
+    double((torch.full((2,), 1), 2))
+    assert platform.recorded == MOST_RECORDINGS + 2
+
+
+def test_prompts_in_one_bucket_share_a_recording(tiny, monkeypatch):
+    platform = RecordingCpu()
+    monkeypatch.setattr("omni_rt.runners.local.platform_of", lambda device: platform)
+    monkeypatch.setattr(BACKENDS["sdpa"], "RECORDABLE", True)
+    with omni_rt.Engine(tiny, device="cpu") as engine:
+        for length in (1, 9, 21):
+            engine.generate("7" * length, **SMALL)
+        assert platform.recorded == 1
+        engine.generate("7" * 22, **SMALL)
+        assert platform.recorded == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "triton"])
+def test_graphs_give_the_plain_pictures(tiny, backend, monkeypatch):
+    requests = [SMALL | {"prompt": "7" * n, "width": width} for n, width in [(3, 80), (17, 80), (40, 80), (9, 32), (1, 80)]]
+
+    def draw_all():
+        with omni_rt.Engine(tiny, attention_backend=backend) as engine:
+            return [engine.generate(**request).images[0].tobytes() for request in requests]
+
+    replayed = draw_all()
+    monkeypatch.setattr(type(platform_of(torch.device("cuda", 0))), "recorder", lambda self: None)
+    assert replayed == draw_all()

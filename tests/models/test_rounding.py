@@ -1,0 +1,60 @@
+"""In bfloat16 we must be as close to the float32 answer as diffusers is."""
+
+import pytest
+import torch
+
+from omni_bench import parity
+from omni_kernels import attention_backends
+from omni_kernels.attention import BACKENDS
+from omni_models.checkpoint import dummy
+from omni_models.checkpoint.dummy import DummyCheckpoint
+from omni_models.context import Context
+from omni_platforms import platform_of
+
+SMALL = {"num_attention_heads": 4, "attention_head_dim": 32, "axes_dims_rope": [4, 14, 14], "joint_attention_dim": 64}
+
+
+@pytest.fixture
+def wild_weights(monkeypatch):
+    """Like trained weights: a few residual channels near 1e8, and attention logits near 1e4."""
+    tame = dummy.random_tensor
+
+    def wild(name, shape, device):
+        tensor = tame(name, shape, device)
+        if name == "txt_in.bias":
+            tensor[[3, 77]] = 1e8
+        elif name.endswith("img_mlp.net.2.bias"):
+            tensor[[5, 40, 99]] = -1e8
+        elif ".attn.norm_" in name:
+            tensor *= 50
+        return tensor
+
+    monkeypatch.setattr(dummy, "random_tensor", wild)
+
+
+def assert_as_close_as_diffusers(config, grid, device, backend):
+    if why := attention_backends(device, torch.bfloat16, config.get("attention_head_dim", 128))[backend]:
+        pytest.skip(why)
+    checkpoint = DummyCheckpoint("blocks", {"transformer/config.json": config})
+    for row in parity.rounding_errors(checkpoint, grid, Context(platform_of(device), torch.bfloat16, backend)):
+        assert row["ours"] <= 1.2 * row["diffusers"] < 1, row
+
+
+def test_small_blocks():
+    assert_as_close_as_diffusers(SMALL | {"num_layers": 3}, (5, 7), torch.device("cpu"), "sdpa")
+
+
+def test_a_small_wild_block(wild_weights):
+    assert_as_close_as_diffusers(SMALL | {"num_layers": 1}, (5, 7), torch.device("cpu"), "sdpa")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_real_widths(backend):
+    assert_as_close_as_diffusers({"num_layers": 2}, (21, 33), torch.device("cuda", 0), backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_wild_block_at_real_widths(backend, wild_weights):
+    assert_as_close_as_diffusers({"num_layers": 1}, (21, 33), torch.device("cuda", 0), backend)

@@ -1,0 +1,61 @@
+"""A Qwen-Image small enough for tests, in the published layout, with weights lively enough to show faults."""
+
+import json
+
+import torch
+from diffusers import (
+    AutoencoderKLQwenImage,
+    FlowMatchEulerDiscreteScheduler,
+    QwenImagePipeline,
+    QwenImageTransformer2DModel,
+)
+from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
+
+from omni_models.qwen_image import published
+from omni_models.qwen_image.template import byte_tokenizer
+
+SMALL = {"height": 48, "width": 80, "num_inference_steps": 3, "seed": 1}
+
+
+def enliven(module):
+    """Stock initialisation leaves norms at 1 and biases at 0, where mixing them up changes nothing."""
+    for name, parameter in module.named_parameters():
+        inputs = parameter[0].numel() // (parameter.shape[2] if parameter.ndim == 5 else 1)
+        if inputs > 1:
+            parameter.data.normal_(0, inputs**-0.5)
+        else:
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+    return module
+
+
+def write_tiny_checkpoint(folder):
+    torch.manual_seed(0)
+    tokenizer = byte_tokenizer()
+    text = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 48,
+        "intermediate_size": 64,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    rope = {"rope_theta": 1000.0, "rope_scaling": {"type": "default", "mrope_section": [2, 2, 2]}}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 48}
+    config = {"model_type": "qwen2_5_vl", **text, **rope, "vision_config": vision, "tie_word_embeddings": False}
+    encoder = Qwen2_5_VLForConditionalGeneration(Qwen2_5_VLConfig.from_dict(json.loads(json.dumps(config))))
+    denoiser = QwenImageTransformer2DModel(
+        num_layers=2, num_attention_heads=4, attention_head_dim=16, axes_dims_rope=(4, 6, 6), joint_attention_dim=48
+    )
+    vae = enliven(AutoencoderKLQwenImage(base_dim=8, num_res_blocks=1))
+    vae.decoder.conv_out.weight.data *= 0.6  # most pixels then escape the clamp
+    scheduler = FlowMatchEulerDiscreteScheduler(**published.CONFIGS["scheduler/scheduler_config.json"])
+    pipeline = QwenImagePipeline(scheduler, vae, enliven(encoder), tokenizer, enliven(denoiser))
+    pipeline.save_pretrained(folder, max_shard_size="400KB")
+
+    # As published: the older config spelling, and a tokenizer without tokenizer.json.
+    (folder / "text_encoder/config.json").write_text(json.dumps(config))
+    tokenizer.backend_tokenizer.model.save(str(folder / "tokenizer"))
+    (folder / "tokenizer/tokenizer.json").unlink()
+    return folder
