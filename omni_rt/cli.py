@@ -1,0 +1,85 @@
+"""The `omni-rt` command."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import progress as bars
+
+from . import shortcut
+from .config_file import read_config
+from .flags import messages, run_app, with_flags
+from .options import EngineOptions, RequestOptions, check_request, split_options
+from .picture_files import choose_paths, save
+from .results import Progress
+
+app = typer.Typer(
+    help="A small, fast runtime for unified image models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@contextmanager
+def _progress_bar(shown: bool) -> Iterator[Callable[[Progress], None]]:
+    columns = ("{task.description}", bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
+    bar = bars.Progress(*columns, console=messages, transient=True, disable=not shown)
+    task = bar.add_task("")
+
+    def show(progress: Progress) -> None:
+        bar.start()  # only now, when loading has finished with the terminal
+        if progress.step == 1:
+            bar.reset(task, description=progress.stage, total=progress.total)
+        bar.update(task, completed=progress.step)
+
+    try:
+        yield show
+    finally:
+        if shown:
+            bar.stop()
+
+
+@app.command()
+@with_flags(request=RequestOptions, engine=EngineOptions)
+def generate(
+    prompt: Annotated[str, typer.Argument(help="What to draw.")],
+    model: Annotated[str | None, typer.Option(help="A hub id, a folder, or 'demo' (the default).")] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", "-o", help="A .png, .jpg or .webp. Default: a new omni-rt-N.png.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="A YAML file of options. A flag beats the file.")] = None,
+    **flags: Any,
+) -> None:
+    """Make pictures from a prompt."""
+    options = {} if config is None else read_config(config)
+    options |= {name: value for name, value in {"model": model, **flags}.items() if value is not None}
+    model_name = options.pop("model", "demo")
+    request = check_request(prompt, split_options(options)[1])
+    writes = os.environ.get("RANK", "0") == "0"  # under torchrun, every rank has the same pictures
+    paths = choose_paths(file, request.get("num_images_per_prompt", 1)) if writes else []
+    try:
+        with _progress_bar(shown=writes and messages.is_terminal) as show:
+            result = shortcut.generate(prompt, model=model_name, on_progress=show, **options)
+    finally:
+        shortcut.close()
+    if writes:
+        save(result, model_name, paths)
+        stages = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in result.stage_durations.items())
+        messages.print(f"seed {result.seed}; {stages}; peak memory {result.peak_memory_mb / 1024:.1f} GiB")
+        print(*paths, sep="\n")
+
+
+@app.command()
+def info() -> None:
+    """Show the platform and backends that would be used, and why the others were passed over."""
+    from .info import describe_machine
+
+    print(describe_machine())
+
+
+def main() -> None:
+    run_app(app, "omni-rt")

@@ -1,0 +1,103 @@
+"""The engine: one loaded model, and the requests that wait for it."""
+
+import logging
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self, Unpack
+
+from omni_models.errors import EngineError, RequestError
+
+from .job import Job
+from .options import EngineOptions, RequestOptions, check_request
+from .results import Progress, Result
+from .scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
+log = logging.getLogger("omni_rt")
+
+
+def _warn_caller(note: str) -> None:
+    """Point the warning at the user's line, however deep in this package we are."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(note, stacklevel=level)
+
+
+class Engine:
+    """Loads `model` (a hub id, a folder or "demo") and runs requests in the order they come.
+
+    Safe to share between threads. Use it as a context manager, or call `close()`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "demo", **options: Unpack[EngineOptions]) -> None:
+        from .plan import Plan  # torch takes seconds to import, so `import omni_rt` leaves it for now
+
+        self._start(Plan.make(model, options))
+
+    @classmethod
+    def _from_plan(cls, plan: "Plan") -> Self:
+        engine = cls.__new__(cls)
+        engine._start(plan)
+        return engine
+
+    def _start(self, plan: "Plan") -> None:
+        from .runners.start import start_runner
+
+        runner = start_runner(plan)
+        self._model, self._scheduler = plan.model, Scheduler(runner)
+        self._close = weakref.finalize(self, self._scheduler.close)  # also runs at exit
+        self.attention_backend: str = runner.attention_backend
+        devices = ", ".join(map(str, plan.devices))
+        log.info("%s on %s, with %s attention", plan.model.checkpoint.name, devices, self.attention_backend)
+
+    def submit(
+        self,
+        prompt: str,
+        *,
+        on_progress: Callable[[Progress], object] | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Job:
+        """Check a request and queue it. `on_progress` runs on the engine's thread, so keep it short."""
+        if on_progress is not None and not callable(on_progress):
+            raise RequestError(f"on_progress must be a function, not {on_progress!r}")
+        request, notes = self._model.resolve(check_request(prompt, options))
+        for note in notes:
+            _warn_caller(note)
+        return Job(self._scheduler.submit(request, on_progress), self)
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        on_progress: Callable[[Progress], object] | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Result:
+        """Submit a request and wait for it. Ctrl-C cancels it and leaves the engine usable."""
+        if self._scheduler.is_current_thread():
+            raise EngineError("generate() inside on_progress would wait for itself; use submit()")
+        job = self.submit(prompt, on_progress=on_progress, **options)
+        try:
+            return job.result()
+        finally:
+            job.cancel()
+
+    @property
+    def closed(self) -> bool:
+        """True after `close()`, or after a failure that the engine cannot recover from."""
+        return self._scheduler.stopped
+
+    def close(self) -> None:
+        """Cancel unfinished requests, stop any workers and free the weights."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

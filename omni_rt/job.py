@@ -1,0 +1,30 @@
+"""A handle on a submitted request."""
+
+import asyncio
+from collections.abc import Generator
+from concurrent.futures import Future
+from typing import Any
+
+from .results import Result
+
+
+class Job:
+    """Made by `Engine.submit`. Wait with `result()`, or `await` it."""
+
+    def __init__(self, future: Future[Result], engine: object) -> None:
+        self._future = future
+        self._engine = engine  # an engine closes when nothing refers to it
+
+    def result(self, timeout: float | None = None) -> Result:
+        """Raises the request's error, `concurrent.futures.CancelledError`, or `TimeoutError`."""
+        return self._future.result(timeout)
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def cancel(self) -> bool:
+        """Stop the request, within a step if it is running. False if it had already finished."""
+        return self._future.cancel()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return asyncio.wrap_future(self._future).__await__()

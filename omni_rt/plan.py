@@ -1,0 +1,70 @@
+"""Everything that can be settled, and refused, before any weights load."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from omni_kernels.attention import BACKENDS, choose_backend
+from omni_models.context import Layout
+from omni_models.errors import RequestError
+from omni_models.model import Model
+from omni_models.registry import open_model
+from omni_models.validation import refuse_unknown
+from omni_platforms import choose_devices, platform_of
+
+from .options import check_engine_options
+
+
+def launched_ranks() -> int:
+    """How many processes torchrun started for this program; 1 without it."""
+    return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "LOCAL_WORLD_SIZE"} <= os.environ.keys() else 1
+
+
+def _devices(wanted: str | None, ranks: int) -> list[torch.device]:
+    """Those of the ranks on this machine."""
+    if launched_ranks() == 1:
+        return choose_devices(wanted, ranks)
+    if ranks not in (1, launched_ranks()):
+        raise ValueError(f"torchrun started {launched_ranks()} ranks, but the parallel sizes make {ranks}")
+    if ranks == 1 and wanted is not None and ":" in wanted:
+        return choose_devices(wanted)
+    local = choose_devices(wanted, int(os.environ["LOCAL_WORLD_SIZE"]))
+    return local if ranks > 1 else [local[int(os.environ["LOCAL_RANK"])]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    layout: Layout
+    devices: list[torch.device]
+    dtype: torch.dtype
+    attention_backend: str | None
+
+    @classmethod
+    def make(cls, model: object, given: Mapping[str, Any]) -> "Plan":
+        if not isinstance(model, str | os.PathLike):
+            raise RequestError(f"model must be a hub id, a folder or 'demo', not {model!r}")
+        options = check_engine_options(given)
+        if (backend := options.get("attention_backend")) is not None:
+            refuse_unknown([backend], BACKENDS, "attention_backend")
+        sizes = ("tensor_parallel_size", "ulysses_degree", "cfg_parallel_size")
+        layout = Layout(*(options.get(size, 1) for size in sizes))
+        name = model if isinstance(model, str) else os.path.abspath(model)  # noqa: PTH100 (never "demo")
+        opened = open_model(name, options.get("revision"), options.get("load_format") == "dummy")
+        opened.check_layout(layout)
+        try:
+            devices = _devices(options.get("device"), layout.ranks)
+        except ValueError as error:
+            raise RequestError(str(error)) from None
+        dtype = getattr(torch, options["dtype"]) if "dtype" in options else platform_of(devices[0]).default_dtype
+        return cls(opened, layout, devices, dtype, backend)
+
+    def choose_attention(self, device: torch.device) -> str:
+        """Tries the backends on the device, so it is left to the process that will use it."""
+        try:
+            return choose_backend(self.attention_backend, device, self.dtype, self.model.head_dim)
+        except ValueError as error:
+            raise RequestError(str(error)) from None

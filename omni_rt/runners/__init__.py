@@ -1,0 +1,39 @@
+"""Runners take a request through a pipeline: here, in workers of our own, or as one rank of torchrun's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING
+
+from omni_models.errors import EngineError
+
+from ..results import Progress, Result
+
+if TYPE_CHECKING:
+    from omni_models.model import Request
+
+
+class Broken(EngineError):
+    """The ranks are no longer in step, so no further request can run."""
+
+
+class Runner(ABC):
+    attention_backend: str
+
+    @abstractmethod
+    def run(self, request: "Request") -> Generator[Progress, None, Result]:
+        """Each `next` runs one step. Closing the generator abandons the request."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def any_rank(self, flag: bool) -> bool:
+        """Whether any rank's scheduler passed True. Only torchrun has more than one."""
+        return flag
+
+    def on_silence(self, give_up: Callable[[str], None]) -> None:
+        """Call `give_up`, from any thread, if a rank is lost in a way that `run` would never notice."""
+        return None
+
+    def interrupt(self) -> None:
+        """The engine is closing: make a step in progress end early, if that is possible."""
+        return None

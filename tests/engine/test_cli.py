@@ -1,0 +1,122 @@
+import json
+import sys
+import warnings
+
+import pytest
+from PIL import ExifTags, Image
+
+from omni_rt import cli
+from omni_rt.config_file import read_config
+from omni_rt.runners.local import LocalRunner
+
+SMALL_FLAGS = ["--height", "32", "--width", "48", "--num-inference-steps", "2", "--device", "cpu"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["omni-rt", *map(str, arguments)])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_a_png_holds_what_makes_it_again(run, tiny, engine):
+    prompt = '茶 "[red]" :tea:'
+    flags = ["--seed", 5, "--num-images-per-prompt", 2, "--extra-args", "{flow_shift: 3}"]
+    code, out, err = run("generate", prompt, "--model", tiny, "-o", "a b.png", *SMALL_FLAGS, *flags)
+    assert (code, out) == (0, "a b-1.png\na b-2.png\n")
+    assert "seed 5; encode" in err
+    with Image.open("a b-2.png") as image:
+        assert (image.text["prompt"], image.text["seed"]) == (prompt, "6")
+        settings = json.loads(image.text["omni_rt"])
+        assert settings.pop("model") == str(tiny)
+        assert engine.generate(**settings).images[0].tobytes() == image.tobytes()
+
+
+def test_a_jpeg_holds_its_settings_too(run, tiny):
+    run("generate", "茶", "--model", tiny, "-o", "a.JPG", *SMALL_FLAGS)
+    with Image.open("a.JPG") as image:
+        assert json.loads(image.getexif()[ExifTags.Base.ImageDescription])["prompt"] == "茶"
+
+
+def test_the_default_name_overwrites_nothing(run, tiny, tmp_path):
+    (tmp_path / "omni-rt-1.png").write_text("mine")
+    assert run("generate", "x", "--model", tiny, *SMALL_FLAGS)[:2] == (0, "omni-rt-2.png\n")
+    assert (tmp_path / "omni-rt-1.png").read_text() == "mine"
+
+
+def test_a_failed_write_spares_the_old_file(run, tiny, tmp_path, monkeypatch):
+    def disk_full(image, path, *arguments, **options):
+        path.write_text("half")
+        raise OSError("No space left on device")
+
+    (tmp_path / "a.png").write_text("mine")
+    monkeypatch.setattr(Image.Image, "save", disk_full)
+    code, _, err = run("generate", "x", "--model", tiny, "-o", "a.png", *SMALL_FLAGS)
+    assert code == 1 and "No space left" in err
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.png": "mine"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-o", "absent/a.png"], "cannot write absent/a.png: No such file"),
+        (["-o", "."], "it is a folder"),
+        (["-o", "a.tiff"], "must end in .png"),
+        (["--height", "9000"], "height must be from 16 to 4096"),
+        (["--extra-args", "3"], "extra_args: input should be a valid dictionary"),
+        (["--config", "absent.yaml"], "cannot read absent.yaml"),
+    ],
+)
+def test_bad_flags_are_one_line_before_any_loading(run, tiny, flags, message, monkeypatch):
+    monkeypatch.delattr(LocalRunner, "__init__")
+    code, _, err = run("generate", "x", "--model", tiny, *flags)
+    assert code == 2 and message in err and err.count("\n") == 1
+
+
+def test_a_flag_beats_the_config_file(run, tiny, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"model: {tiny}\ntensor-parallel-size: 3\nseed: 7\n")
+    assert "cannot be split" in run("generate", "x", "--config", "c.yaml")[2]
+    code, _, err = run("generate", "x", "--config", "c.yaml", "--tp", 1, *SMALL_FLAGS)
+    assert code == 0 and "seed 7;" in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_config_files_as_people_save_them(tmp_path, encoding):
+    text = "# mine\r\ntp: 2\r\nnegative-prompt: 模糊\r\nulysses_degree: 1\r\nextra-args:\r\n  flow-shift: 3\r\n"
+    (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+    assert read_config(tmp_path / "c.yaml") == {
+        "tensor_parallel_size": 2,
+        "negative_prompt": "模糊",
+        "ulysses_degree": 1,
+        "extra_args": {"flow_shift": 3},
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tensor-paralel-size: 2", "did you mean 'tensor_parallel_size'"),
+        ("tp: 2\ntensor_parallel_size: 4", "sets tensor_parallel_size more than once"),
+        ("seed: 1\nseed: 2", "sets seed more than once"),
+        ("tp=2", "must hold lines like"),
+        ("a: [", "not valid YAML"),
+    ],
+)
+def test_bad_config_files(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_config(tmp_path / "c.yaml")
+
+
+def test_info_says_why_backends_were_passed_over(run, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    code, out, _ = run("info")
+    assert code == 0
+    assert "platform: cpu\n  cuda: " in out
+    assert "attention: sdpa\n  triton: on a CPU" in out
+    assert "  flash-attn: no supported build" in out

@@ -1,0 +1,199 @@
+import asyncio
+import gc
+import sys
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import omni_rt
+from omni_models.qwen_image.denoiser import Denoiser
+from omni_rt.runners.local import LocalRunner
+from pictures import assert_same_picture
+from tiny_checkpoint import SMALL
+
+
+def test_a_result_says_how_to_repeat_it(engine):
+    result = engine.generate("777", **SMALL | {"seed": None})
+    assert result.request == SMALL | {
+        "prompt": "777",
+        "negative_prompt": " ",
+        "guidance_scale": 4.0,
+        "num_images_per_prompt": 1,
+        "extra_args": {},
+        "seed": result.seed,
+    }
+    assert result.usage == {"prompt_tokens": 8, "image_tokens": 15}
+    assert list(result.stage_durations) == ["encode", "denoise", "decode"]
+    assert result.peak_memory_mb > 0
+    assert engine.generate(**result.request).images == result.images
+    assert engine.generate("777", **SMALL | {"seed": None}).seed != result.seed
+
+
+def test_picture_i_uses_seed_plus_i(engine):
+    several = engine.generate("x", **SMALL, num_images_per_prompt=2).images
+    assert several == [engine.generate("x", **SMALL | {"seed": seed}).images[0] for seed in (1, 2)]
+    assert several[0] != several[1]
+
+
+def test_progress_and_previews(engine):
+    reports, previews = [], []
+    result = engine.generate("x", **SMALL, on_progress=lambda p: (reports.append(p), previews.append(p.preview())))
+    assert [(p.stage, p.step, p.total) for p in reports] == [
+        ("encode", 1, 1),
+        *[("denoise", step, 3) for step in (1, 2, 3)],
+        ("decode", 1, 1),
+    ]
+    assert previews[0] is None
+    assert previews[1] != previews[3] == result.images[0]
+    with pytest.raises(omni_rt.EngineError, match="only inside"):
+        reports[1].preview()
+
+
+def test_cancelling_stops_a_running_job_and_skips_a_queued_one(engine):
+    running, go_on, steps = threading.Event(), threading.Event(), []
+
+    def pause(progress):
+        steps.append(progress.stage)
+        running.set()
+        go_on.wait()
+
+    first, queued = (engine.submit("x", **SMALL, on_progress=pause) for _ in range(2))
+    running.wait()
+    assert not first.done()
+    assert first.cancel() and queued.cancel()
+    go_on.set()
+    finished = engine.submit("x", **SMALL)
+    assert finished.result().images and not finished.cancel()
+    assert steps == ["encode"]
+    with pytest.raises(CancelledError):
+        first.result()
+
+
+def test_jobs_can_be_awaited_and_come_from_many_threads(engine):
+    async def both():
+        return await asyncio.gather(*(engine.submit("x", **SMALL | {"seed": seed}) for seed in (0, 1)))
+
+    with ThreadPoolExecutor(4) as pool:
+        threaded = list(pool.map(lambda seed: engine.generate("x", **SMALL | {"seed": seed % 2}).images, range(8)))
+    assert threaded == [result.images for result in asyncio.run(both())] * 4
+
+
+@pytest.mark.parametrize(
+    ("callback", "error"),
+    [(lambda engine: 1 / 0, ZeroDivisionError), (lambda engine: sys.exit(), SystemExit), (lambda engine: engine.generate("x"), omni_rt.EngineError)],
+)
+def test_a_failing_callback_fails_only_its_request(engine, callback, error):
+    with pytest.raises(error):
+        engine.generate("x", **SMALL, on_progress=lambda progress: callback(engine))
+    assert engine.generate("x", **SMALL).images
+
+
+def test_running_out_of_memory_fails_only_its_request(engine, monkeypatch):
+    def exhausted(*arguments):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Denoiser, "forward", exhausted)
+        with pytest.raises(omni_rt.EngineError, match="ran out of memory"):
+            engine.generate("x", **SMALL)
+    assert engine.generate("x", **SMALL).images
+
+
+def test_closing_cancels_jobs_and_refuses_more(tiny, engine):
+    other = omni_rt.Engine(tiny, device="cpu")
+    job = other.submit("x", **SMALL | {"num_inference_steps": 1000})
+    other.close()
+    other.close()
+    with pytest.raises(CancelledError):
+        job.result(timeout=0)
+    with pytest.raises(omni_rt.EngineError, match="closed"):
+        other.submit("x")
+    assert engine.generate("x", **SMALL).images
+
+
+def test_a_forgotten_engine_lives_as_long_as_its_jobs(tiny):
+    job = omni_rt.Engine(tiny, device="cpu").submit("x", **SMALL)
+    thread = job._engine._scheduler._thread
+    gc.collect()
+    assert job.result().images
+    del job
+    assert not thread.is_alive()
+
+
+def test_generate_keeps_its_engine_until_the_options_change(tiny, engine, monkeypatch):
+    loads, load = [], LocalRunner.__init__
+    monkeypatch.setattr(LocalRunner, "__init__", lambda *arguments: loads.append(load(*arguments)))
+    omni_rt.close()
+    for extra, expected in [({}, 1), ({"dtype": None}, 1), ({"attention_backend": "sdpa"}, 2)]:
+        result = omni_rt.generate("x", model=tiny, device="cpu", **SMALL, **extra)
+        assert len(loads) == expected
+    assert_same_picture(result.images[0], engine.generate("x", **SMALL).images[0])
+
+
+def test_a_size_is_rounded_with_a_warning_that_points_at_the_caller(engine):
+    with pytest.warns(UserWarning, match="height 50 is not a multiple of 16; using 48") as caught:
+        assert engine.generate("x", **SMALL | {"height": 50}).images[0].size == (80, 48)
+    assert caught[0].filename == __file__
+
+
+def test_numpy_numbers_and_the_longest_prompt_are_accepted(engine):
+    result = engine.generate("7" * 507, **SMALL | {"seed": np.int64(3), "guidance_scale": np.float32(2)})
+    assert (result.seed, result.usage["prompt_tokens"]) == (3, 512)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": "7" * 508}, "prompt is 508 tokens long; the limit is 507"),
+        ({"negative_prompt": "7" * 508}, "negative_prompt is 508 tokens"),
+        ({"prompt": "x" * 10**7}, "prompt: .* at most 32768"),
+        ({"prompt": ["x"]}, "prompt: .* valid string"),
+        ({"prompt": None}, "prompt: .* valid string"),
+        ({"prompt": "\ud800"}, "prompt: "),
+        ({"height": 8}, "height must be from 16 to 4096, not 8"),
+        ({"width": 4112}, "width must be from 16 to 4096"),
+        ({"height": 4096, "width": 2048}, "past the limit of 4,194,304 pixels"),
+        ({"height": "64"}, "height: .* valid integer"),
+        ({"height": 64.5}, "height: .* valid integer"),
+        ({"seed": True}, "seed: .* valid integer"),
+        ({"seed": -1}, "seed: .* greater than or equal to 0"),
+        ({"num_inference_steps": 0}, "num_inference_steps"),
+        ({"num_images_per_prompt": 65}, "num_images_per_prompt"),
+        ({"guidance_scale": float("nan")}, "guidance_scale: .* finite"),
+        ({"guidance_scale": 1, "negative_prompt": "blur"}, "no effect unless guidance_scale"),
+        ({"heigth": 64}, "unknown option 'heigth'; did you mean 'height'"),
+        ({"dtype": "float32"}, r"dtype is an option of Engine\(\)"),
+        ({"extra_args": {"flowshift": 3}}, "did you mean 'flow_shift'"),
+        ({"extra_args": {"flow_shift": "3"}}, "extra_args.flow_shift"),
+        ({"on_progress": 3}, "on_progress must be a function"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_refused_at_submit(engine, options, message):
+    with pytest.raises(omni_rt.RequestError, match=message):
+        engine.submit(**{"prompt": "x"} | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": torch.float16}, "float16 overflows"),
+        ({"device": "gpu"}, "not a name like"),
+        ({"device": "meta"}, "not supported"),
+        ({"device": "cuda:99"}, "not available|no device"),
+        ({"device": "cpu,cpu"}, r"names 2 device\(s\) for 1 rank"),
+        ({"attention_backend": "tritn"}, "did you mean 'triton'"),
+        ({"attention_backend": "flash-attn", "device": "cpu"}, "cannot run on cpu"),
+        ({"revision": "main"}, "only to a model from the hub"),
+        ({"load_format": "dummy"}, "knows the sizes of Qwen/Qwen-Image"),
+        ({"tensor_parallel_size": 3}, r"= \(3, 1, 1\)\. On up to 8 ranks it takes \(1, 1, 1\), \(1, 1, 2\)"),
+        ({"cfg_parallel_size": 4}, "cannot be split"),
+        ({"seed": 1}, r"seed is an option of generate\(\)"),
+    ],
+)
+def test_a_bad_engine_option_is_refused(tiny, options, message):
+    with pytest.raises(omni_rt.RequestError, match=message):
+        omni_rt.Engine(tiny, **options)
