@@ -1,0 +1,1 @@
+"""What `python -m omni_rt.bench` runs."""

@@ -1,0 +1,94 @@
+"""Step times on several devices, projected from one: a rank's measured compute plus modelled traffic."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from omni_models.context import Context, Groups, Layout
+from omni_models.layers.guidance import join_branches, own_branches
+from omni_models.layers.replay import Replayed
+from omni_models.model import Model
+from omni_platforms.collectives import Group
+
+from . import ours
+from .report import Report, Row
+from .timing import seconds_per_call
+from .workload import GuidedStep
+
+
+@dataclass
+class Traffic:
+    calls: int = 0
+    bytes_sent: float = 0.0
+
+
+class CountingGroup(Group):
+    """Rank 0 of a group whose peers are imagined. Counts what it would send, by ring algorithms."""
+
+    def __init__(self, size: int, traffic: Traffic) -> None:
+        self.size, self._traffic = size, traffic
+
+    def _count(self, x: Tensor, copies: float) -> None:
+        self._traffic.calls += 1
+        self._traffic.bytes_sent += x.nbytes * copies
+
+    def sum(self, x: Tensor) -> Tensor:
+        self._count(x, 2 * (self.size - 1) / self.size)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        self._count(x, self.size - 1)
+        return torch.stack([x] * self.size)
+
+    def exchange(self, x: Tensor) -> Tensor:
+        self._count(x, (self.size - 1) / self.size)
+        return x.contiguous()
+
+
+@torch.inference_mode()
+def measure_rank(model: Model, layout: Layout, step: GuidedStep, context: Context) -> tuple[float, Traffic, int]:
+    """Rank 0's seconds of compute and its traffic for one step, and its bytes of denoiser weights."""
+    traffic = Traffic()
+    groups = Groups(*(CountingGroup(size, traffic) if size > 1 else Group() for size in layout))
+    context = replace(context, groups=groups)
+    with torch.inference_mode(False):
+        denoiser = ours.load_denoiser(model.checkpoint, context)
+    latents, prompts = ours.random_inputs(step.config, step.grid**2, context)
+    conditioning = denoiser.condition(own_branches(prompts, groups.guidance), step.grid, step.grid)
+    arguments = latents, conditioning, next(denoiser.modulations([0.75]))
+
+    traffic.calls, traffic.bytes_sent = 0, 0.0
+    join_branches(denoiser(*arguments), len(prompts), groups.guidance)
+    counted = replace(traffic)
+    replayed = Replayed(denoiser, context)
+    seconds = seconds_per_call(lambda: replayed(*arguments), context.platform, duration=1.2)
+    return seconds, counted, sum(parameter.nbytes for parameter in denoiser.parameters())
+
+
+def run(
+    model: Model, step: GuidedStep, context: Context, report: Report, *, link_gb_s: float, latency_us: float
+) -> None:
+    layouts = [Layout(*sizes) for sizes in product((1, 2, 4, 8), repeat=3)]
+    rows: list[Row] = []
+    for layout in sorted(layouts, key=lambda layout: layout.ranks):
+        if layout.ranks > 8 or not model.fits(layout):
+            continue
+        compute, traffic, weights = measure_rank(model, layout, step, context)
+        ours.free(context)
+        projected = compute + traffic.bytes_sent / (link_gb_s * 1e9) + traffic.calls * latency_us * 1e-6
+        rows.append(
+            {
+                "ranks": layout.ranks,
+                **layout._asdict(),
+                "weights_GiB": weights / 2**30,
+                "compute_ms": 1e3 * compute,
+                "collectives": traffic.calls,
+                "sent_MB": traffic.bytes_sent / 1e6,
+                "projected_ms": 1e3 * projected,
+                "projected_speedup": (rows[0]["projected_ms"] if rows else 1e3 * projected) / (1e3 * projected),
+            }
+        )
+    assumed = f"{link_gb_s:g} GB/s a rank, {latency_us:g} µs a collective, none of it overlapped"
+    report.add(f"PROJECTED guided step at {step.side}², assuming {assumed}", rows)

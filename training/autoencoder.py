@@ -1,0 +1,62 @@
+"""Stage one: a small Qwen-Image autoencoder."""
+
+import random
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKLQwenImage
+from torch import Tensor, nn
+
+from optimise import optimise
+from scenes import Scene, draw
+
+LATENT_CHANNELS = 16
+# Small pictures are cheap; large ones keep it from leaning on the border.
+SIDES = [64, 64, 96, 64, 128, 64, 96, 192]
+
+
+def _convolve_frame(conv: nn.Conv3d, x: Tensor) -> Tensor:
+    frame = x[:, :, 0].contiguous(memory_format=torch.channels_last)
+    return F.conv2d(frame, conv.weight[:, :, -1], conv.bias, padding=conv.kernel_size[-1] // 2)[:, :, None]
+
+
+def skip_time(vae: nn.Module) -> None:
+    """On a single frame only each kernel's last time slice matters, which is a third of the work."""
+    for module in vae.modules():
+        if isinstance(module, nn.Conv3d):
+            module.forward = partial(_convolve_frame, module)  # type: ignore[method-assign]
+
+
+def posterior(vae: AutoencoderKLQwenImage, pictures: Tensor) -> tuple[Tensor, Tensor]:
+    mean, log_variance = vae.quant_conv(vae.encoder(pictures[:, :, None])).float().chunk(2, dim=1)
+    return mean, log_variance
+
+
+def train_autoencoder(steps: int, pixels: int, device: torch.device) -> AutoencoderKLQwenImage:
+    vae = AutoencoderKLQwenImage(base_dim=16, z_dim=LATENT_CHANNELS, dim_mult=[1, 2, 2, 2], num_res_blocks=1)
+    skip_time(vae.to(device))
+    vae.quant_conv.bias.data[LATENT_CHANNELS:] = -6  # start with little sampling noise
+    rng = random.Random(0)
+
+    def loss_at(step: int) -> Tensor:
+        side = SIDES[step % len(SIDES)]
+        scenes = [Scene.sample(rng) for _ in range(max(2, pixels // side**2))]
+        # A crop of a larger scene has edges at the scale that the denoiser will draw.
+        whole = rng.randint(side, min(256, 2 * side))
+        top, left = rng.randint(0, whole - side), rng.randint(0, whole - side)
+        pictures = draw(scenes, whole, whole, device, jitter=0.1)[..., top : top + side, left : left + side]
+        mean, log_variance = posterior(vae, pictures)
+        latents = mean + (log_variance / 2).exp() * torch.randn_like(mean)
+        error = vae.decoder(vae.post_quant_conv(latents))[:, :, 0].float() - pictures
+        divergence = (mean.square() + log_variance.exp() - log_variance - 1).mean() / 2
+        return error.abs().mean() + 4 * error.square().mean() + 2e-3 * divergence
+
+    optimise(vae.parameters(), loss_at, steps, rate=3e-3)
+    with torch.no_grad():
+        mean, _ = posterior(vae, draw([Scene.sample(rng) for _ in range(64)], 256, 256, device))
+    centre = mean.mean((0, 2, 3, 4), keepdim=True)
+    # One spread for all channels: scaling each alone would blow up those that carry nothing.
+    spread = (mean - centre).std().item()
+    vae.register_to_config(latents_mean=centre.flatten().tolist(), latents_std=[spread] * LATENT_CHANNELS)
+    return vae
