@@ -51,7 +51,9 @@ def generate(
     file: Annotated[
         Path | None, typer.Option("--file", "-o", help="A .png, .jpg or .webp. Default: a new omni-rt-N.png.")
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="A YAML file of options. A flag beats the file.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file of options. A flag beats the file.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Make pictures from a prompt."""

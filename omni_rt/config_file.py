@@ -22,7 +22,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise RequestError(f"cannot read {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise RequestError(f"{path} is not valid YAML: {error}") from None
-    if values is None:
+    if tree is None or values is None:
         return {}
     if not isinstance(values, dict):
         raise RequestError(f"{path} must hold lines like 'tensor_parallel_size: 2'")

@@ -59,7 +59,9 @@ class Plan:
             devices = _devices(options.get("device"), layout.ranks)
         except ValueError as error:
             raise RequestError(str(error)) from None
-        dtype = getattr(torch, options["dtype"]) if "dtype" in options else platform_of(devices[0]).default_dtype
+        dtype = (
+            getattr(torch, options["dtype"]) if "dtype" in options else platform_of(devices[0]).default_dtype
+        )
         return cls(opened, layout, devices, dtype, backend)
 
     def choose_attention(self, device: torch.device) -> str:

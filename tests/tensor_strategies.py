@@ -44,12 +44,12 @@ def makers(dtypes=(torch.float32, torch.bfloat16)):
     )
 
 
-def assert_rounding_apart(got, expected, roundings=1):
-    """Each element may be off by `roundings` units in its last place, plus float32 noise at its row's scale."""
+def assert_rounding_apart(got, expected):
+    """Each element may be off by one unit in its last place, plus float32 noise at its row's scale."""
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     if expected.numel() == 0:
         return
     last_place = torch.finfo(got.dtype).eps * expected.double().abs()
     noise = 16 * torch.finfo(torch.float32).eps * expected.double().abs().amax(-1, keepdim=True)
-    excess = (got.double() - expected.double()).abs() - roundings * last_place - noise
+    excess = (got.double() - expected.double()).abs() - last_place - noise
     assert (excess <= 0).all(), f"off by up to {excess.max()} beyond rounding"

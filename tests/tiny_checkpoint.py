@@ -43,10 +43,20 @@ def write_tiny_checkpoint(folder):
     }
     rope = {"rope_theta": 1000.0, "rope_scaling": {"type": "default", "mrope_section": [2, 2, 2]}}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 48}
-    config = {"model_type": "qwen2_5_vl", **text, **rope, "vision_config": vision, "tie_word_embeddings": False}
+    config = {
+        "model_type": "qwen2_5_vl",
+        **text,
+        **rope,
+        "vision_config": vision,
+        "tie_word_embeddings": False,
+    }
     encoder = Qwen2_5_VLForConditionalGeneration(Qwen2_5_VLConfig.from_dict(json.loads(json.dumps(config))))
     denoiser = QwenImageTransformer2DModel(
-        num_layers=2, num_attention_heads=4, attention_head_dim=16, axes_dims_rope=(4, 6, 6), joint_attention_dim=48
+        num_layers=2,
+        num_attention_heads=4,
+        attention_head_dim=16,
+        axes_dims_rope=(4, 6, 6),
+        joint_attention_dim=48,
     )
     vae = enliven(AutoencoderKLQwenImage(base_dim=8, num_res_blocks=1))
     vae.decoder.conv_out.weight.data *= 0.6  # most pixels then escape the clamp

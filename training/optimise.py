@@ -28,5 +28,7 @@ def optimise(
         losses.append(loss.detach())
         if (step + 1) % max(1, steps // 20) == 0:
             elapsed = time.perf_counter() - started
-            print(f"step {step + 1}/{steps}  loss {torch.stack(losses).mean():.4f}  {elapsed:.0f} s", flush=True)
+            print(
+                f"step {step + 1}/{steps}  loss {torch.stack(losses).mean():.4f}  {elapsed:.0f} s", flush=True
+            )
             losses.clear()

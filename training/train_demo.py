@@ -49,7 +49,11 @@ def main(
     encoder, denoiser = train_denoiser(vae, tokenizer, steps, batch, scenes)
 
     scheduler = FlowMatchEulerDiscreteScheduler(
-        use_dynamic_shifting=True, time_shift_type="linear", base_shift=SHIFT, max_shift=SHIFT, shift_terminal=0.02
+        use_dynamic_shifting=True,
+        time_shift_type="linear",
+        base_shift=SHIFT,
+        max_shift=SHIFT,
+        shift_terminal=0.02,
     )
     pipeline = QwenImagePipeline(scheduler, vae, encoder, tokenizer, denoiser)
     pipeline.to("cpu", torch.bfloat16, silence_dtype_warnings=True).save_pretrained(folder)

@@ -87,7 +87,13 @@ def model_command(
     counts = {"denoising_steps": steps, "repeats": repeats, "peer_steps": peer_steps}
     with setup.context.platform.activated():
         benchmark.run(
-            setup.checkpoint, setup.options, setup.steps, setup.context, setup.report, **counts, compiled=compiled
+            setup.checkpoint,
+            setup.options,
+            setup.steps,
+            setup.context,
+            setup.report,
+            **counts,
+            compiled=compiled,
         )
 
 
@@ -144,7 +150,12 @@ def projection_command(
     setup = Setup("projection", model, None if side is None else [side], json, options)
     with setup.context.platform.activated():
         projection.run(
-            setup.model, setup.steps[0], setup.context, setup.report, link_gb_s=link_gb_s, latency_us=latency_us
+            setup.model,
+            setup.steps[0],
+            setup.context,
+            setup.report,
+            link_gb_s=link_gb_s,
+            latency_us=latency_us,
         )
 
 

@@ -32,7 +32,10 @@ def _memory_bound_cases(step: GuidedStep, context: Context) -> Iterator[Case]:
         "modulated_norm",
         f"{rows} x {width}",
         4 * rows * width,
-        lambda: ((new(rows, width), new(width), new(width)), {"update": new(rows, width), "gate": new(width)}),
+        lambda: (
+            (new(rows, width), new(width), new(width)),
+            {"update": new(rows, width), "gate": new(width)},
+        ),
     )
     yield Case(
         "qk_norm_rope",
@@ -72,7 +75,9 @@ def _measure(case: Case, context: Context, copy_rate: float, duration: float) ->
 
 def run(steps: list[GuidedStep], context: Context, duration: float, report: Report) -> None:
     blocks = [random_rows(context, COPIED_BYTES // context.dtype.itemsize) for _ in range(2)]
-    copy_rate = 2 * COPIED_BYTES / seconds_per_kernel([block.clone for block in blocks], context.platform, duration)
+    copy_rate = (
+        2 * COPIED_BYTES / seconds_per_kernel([block.clone for block in blocks], context.platform, duration)
+    )
     cases = [case for step in steps for case in _memory_bound_cases(step, context)]
     rows = [_measure(case, context, copy_rate, duration) for case in cases]
     report.add("Memory-bound kernels", [*rows, {"op": "copy", "shape": "256 MiB", "GB/s": copy_rate / 1e9}])

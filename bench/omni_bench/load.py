@@ -26,11 +26,15 @@ def _write_denoiser(checkpoint: Checkpoint, folder: Path, device: torch.device) 
     skeleton = peer.empty_part(QwenImageTransformer2DModel, checkpoint, "transformer")
     skeleton.save_config(folder)
     tensors = checkpoint.tensors("transformer", peer.stored_shapes(skeleton))
-    names, weight_map = list(tensors.shapes), {}
+    names = list(tensors.shapes)
+    weight_map: dict[str, str] = {}
     for shard in range(SHARDS):
         file = f"diffusion_pytorch_model-{shard + 1:05}-of-{SHARDS:05}.safetensors"
         own = names[shard * len(names) // SHARDS : (shard + 1) * len(names) // SHARDS]
-        save_file({name: tensors.read(name, (...,), device).to("cpu", torch.bfloat16) for name in own}, folder / file)
+        save_file(
+            {name: tensors.read(name, (...,), device).to("cpu", torch.bfloat16) for name in own},
+            folder / file,
+        )
         weight_map |= dict.fromkeys(own, file)
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps(index))
@@ -54,12 +58,14 @@ def run(checkpoint: Checkpoint, scratch: Path | None, context: Context, report: 
         # With accelerate, diffusers too can load straight to the device.
         straight = {"device_map": str(context.device)} if find_spec("accelerate") else {}
         theirs, expected = timed(
-            lambda: QwenImageTransformer2DModel.from_pretrained(folder, torch_dtype=context.dtype, **straight).to(
+            lambda: QwenImageTransformer2DModel.from_pretrained(folder, dtype=context.dtype, **straight).to(
                 context.device
             ),
             peer.predict,
         )
-        mine, got = timed(lambda: ours.load_denoiser(FolderCheckpoint(name, Path(name)), context), ours.predict)
+        mine, got = timed(
+            lambda: ours.load_denoiser(FolderCheckpoint(name, Path(name)), context), ours.predict
+        )
     row = {"GiB": size / 2**30, "ours_s": mine, "diffusers_s": theirs}
     row["output_difference"] = parity.relative_error(got, expected)
     report.add("Loading the denoiser from files just written (so cached, where memory allows)", [row])

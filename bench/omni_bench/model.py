@@ -23,9 +23,9 @@ PEER_WARM_STEPS = 3
 
 def _request(options: dict[str, Any], side: int, steps: int, tokens: int) -> Row:
     prompt = "7" * (tokens - CLOSING_TOKENS)  # a digit is always one token
-    sizes = {"height": side, "width": side, "num_inference_steps": steps}
+    options = options | {"height": side, "width": side, "num_inference_steps": steps}
     started = time.perf_counter()
-    result = omni_rt.generate(prompt, **options, **sizes, guidance_scale=4.0, seed=0)
+    result = omni_rt.generate(prompt, **options, guidance_scale=4.0, seed=0)
     return {
         "side": side,
         "prompt_tokens": result.usage["prompt_tokens"],
@@ -35,7 +35,9 @@ def _request(options: dict[str, Any], side: int, steps: int, tokens: int) -> Row
     }
 
 
-def _time_ours(options: dict[str, Any], sides: list[int], steps: int, repeats: int, report: Report) -> list[Row]:
+def _time_ours(
+    options: dict[str, Any], sides: list[int], steps: int, repeats: int, report: Report
+) -> list[Row]:
     def surprise(what: str, side: int, tokens: int) -> Row:
         first, again = (_request(options, side, SHORT_STEPS, tokens)["request_s"] for _ in range(2))
         return {"what": what, "side": side, "first_s": first, "again_s": again, "added_s": first - again}
@@ -86,7 +88,9 @@ def _time_peer(
     for step in steps:
         latents = random_rows(context, 1, pipeline.vae.config.z_dim, 1, step.side // 8, step.side // 8)
         decode = seconds_per_call(lambda latents=latents: pipeline.vae.decode(latents), context.platform, 0)  # type: ignore[misc]
-        rows.append({"eager_ms": 1e3 * _peer_step(pipeline, step, timed_steps, context), "decode_ms": 1e3 * decode})
+        rows.append(
+            {"eager_ms": 1e3 * _peer_step(pipeline, step, timed_steps, context), "decode_ms": 1e3 * decode}
+        )
     if compiled:
         pipeline.transformer.compile_repeated_blocks(fullgraph=True, dynamic=False)
         for step, row in zip(steps, rows, strict=True):
@@ -111,7 +115,9 @@ def run(
     ours.free(context)
     requests = _time_ours(options, [step.side for step in steps], denoising_steps, repeats, report)
     ours.free(context)
-    peers = _time_peer(checkpoint, steps, peer_steps, compiled, context) if peer_steps else [{} for _ in steps]
+    peers = (
+        _time_peer(checkpoint, steps, peer_steps, compiled, context) if peer_steps else [{} for _ in steps]
+    )
     rows = []
     for step, floor, theirs in zip(steps, floors, peers, strict=True):
         mine = [request for request in requests if request["side"] == step.side]

@@ -29,12 +29,19 @@ def load_denoiser(checkpoint: Checkpoint, context: Context) -> Denoiser:
 def random_inputs(config: DenoiserConfig, patches: int, context: Context) -> tuple[Tensor, list[Tensor]]:
     """Float32 latents and encoded prompts, the same each time, with values that bfloat16 holds exactly."""
     generator = torch.Generator().manual_seed(0)
-    shapes = [(patches, config.in_channels), *((tokens, config.joint_attention_dim) for tokens in PROMPT_TOKENS)]
-    latents, *prompts = (torch.randn(shape, generator=generator).bfloat16().to(context.device) for shape in shapes)
+    shapes = [
+        (patches, config.in_channels),
+        *((tokens, config.joint_attention_dim) for tokens in PROMPT_TOKENS),
+    ]
+    latents, *prompts = (
+        torch.randn(shape, generator=generator).bfloat16().to(context.device) for shape in shapes
+    )
     return latents.float(), [prompt.to(context.dtype) for prompt in prompts]
 
 
-def predict(denoiser: Denoiser, latents: Tensor, prompts: list[Tensor], grid: tuple[int, int], sigma: float) -> Tensor:
+def predict(
+    denoiser: Denoiser, latents: Tensor, prompts: list[Tensor], grid: tuple[int, int], sigma: float
+) -> Tensor:
     return denoiser(latents, denoiser.condition(prompts, *grid), next(denoiser.modulations([sigma])))
 
 

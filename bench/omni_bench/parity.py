@@ -77,7 +77,9 @@ def _compare_pictures(checkpoint: Checkpoint, prompt: str, options: dict[str, An
     }
 
 
-def run(checkpoint: Checkpoint, prompt: str, options: dict[str, Any], context: Context, report: Report) -> bool:
+def run(
+    checkpoint: Checkpoint, prompt: str, options: dict[str, Any], context: Context, report: Report
+) -> bool:
     rows = rounding_errors(checkpoint, (options["height"] // 16, options["width"] // 16), context)
     report.add("Relative L2 error of one bfloat16 denoiser call, against float32", rows)
     ours.free(context)

@@ -26,7 +26,9 @@ def stored_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 
 
-def _load_part(kind: Any, checkpoint: Checkpoint, folder: str, device: torch.device, dtype: torch.dtype) -> Any:
+def _load_part(
+    kind: Any, checkpoint: Checkpoint, folder: str, device: torch.device, dtype: torch.dtype
+) -> Any:
     """Through our reader, so that with dummy weights both sides get the same ones."""
     module = empty_part(kind, checkpoint, folder)
     tensors = checkpoint.tensors(folder, stored_shapes(module))
@@ -43,7 +45,9 @@ def load_denoiser(checkpoint: Checkpoint, device: torch.device, dtype: torch.dty
 
 
 def load_without_encoder(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
-    scheduler = FlowMatchEulerDiscreteScheduler.from_config(checkpoint.read_json("scheduler/scheduler_config.json"))
+    scheduler = FlowMatchEulerDiscreteScheduler.from_config(
+        checkpoint.read_json("scheduler/scheduler_config.json")
+    )
     vae = _load_part(AutoencoderKLQwenImage, checkpoint, "vae", device, dtype)
     pipeline = QwenImagePipeline(scheduler, vae, None, None, load_denoiser(checkpoint, device, dtype))
     pipeline.set_progress_bar_config(disable=True)
@@ -51,17 +55,21 @@ def load_without_encoder(checkpoint: Checkpoint, device: torch.device, dtype: to
 
 
 def load_pipeline(folder: object, device: torch.device, dtype: torch.dtype) -> Any:
-    pipeline = QwenImagePipeline.from_pretrained(folder, torch_dtype=dtype).to(device)
+    pipeline = QwenImagePipeline.from_pretrained(folder, dtype=dtype).to(device)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
 
-def predict(denoiser: Any, latents: Tensor, prompts: list[Tensor], grid: tuple[int, int], sigma: float) -> Tensor:
+def predict(
+    denoiser: Any, latents: Tensor, prompts: list[Tensor], grid: tuple[int, int], sigma: float
+) -> Tensor:
     """Each branch's velocity, in `prompts`' dtype."""
     timestep = torch.tensor([sigma], device=latents.device)
     return torch.cat(
         [
-            denoiser(latents[None].to(prompt.dtype), prompt[None], timestep=timestep, img_shapes=[[(1, *grid)]])[0]
+            denoiser(
+                latents[None].to(prompt.dtype), prompt[None], timestep=timestep, img_shapes=[[(1, *grid)]]
+            )[0]
             for prompt in prompts
         ]
     )

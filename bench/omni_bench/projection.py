@@ -48,7 +48,9 @@ class CountingGroup(Group):
 
 
 @torch.inference_mode()
-def measure_rank(model: Model, layout: Layout, step: GuidedStep, context: Context) -> tuple[float, Traffic, int]:
+def measure_rank(
+    model: Model, layout: Layout, step: GuidedStep, context: Context
+) -> tuple[float, Traffic, int]:
     """Rank 0's seconds of compute and its traffic for one step, and its bytes of denoiser weights."""
     traffic = Traffic()
     groups = Groups(*(CountingGroup(size, traffic) if size > 1 else Group() for size in layout))
@@ -87,7 +89,8 @@ def run(
                 "collectives": traffic.calls,
                 "sent_MB": traffic.bytes_sent / 1e6,
                 "projected_ms": 1e3 * projected,
-                "projected_speedup": (rows[0]["projected_ms"] if rows else 1e3 * projected) / (1e3 * projected),
+                "projected_speedup": (rows[0]["projected_ms"] if rows else 1e3 * projected)
+                / (1e3 * projected),
             }
         )
     assumed = f"{link_gb_s:g} GB/s a rank, {latency_us:g} µs a collective, none of it overlapped"

@@ -59,7 +59,11 @@ def linear_rate(step: GuidedStep, context: Context, duration: float) -> float:
         partial(F.linear, random_rows(context, step.image_rows, shape[1]), random_rows(context, *shape) / 50)
         for shape in step.linear_shapes
     ]
-    return step.linear_flops(step.image_rows) / len(calls) / seconds_per_kernel(calls, context.platform, duration)
+    return (
+        step.linear_flops(step.image_rows)
+        / len(calls)
+        / seconds_per_kernel(calls, context.platform, duration)
+    )
 
 
 def attention_rates(step: GuidedStep, context: Context, duration: float) -> dict[str, float]:

@@ -5,7 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._launch import (Pointer, Scalar, Tile, dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl)
+from ._launch import (
+    Pointer,
+    Scalar,
+    Tile,
+    dense_rows,
+    expect,
+    jit,
+    next_power_of_2,
+    on_device_of,
+    runs_triton,
+    tl,
+)
 from .rms_norm import reference as rms_norm
 
 HEADS_PER_PROGRAM = 8

@@ -124,7 +124,9 @@ class Model(ABC):
                 raise RequestError(f"{side} must be from {self.side_multiple} to {LONGEST_SIDE}, not {asked}")
             chosen[side] = asked - asked % self.side_multiple
             if chosen[side] != asked:
-                notes.append(f"{side} {asked} is not a multiple of {self.side_multiple}; using {chosen[side]}")
+                notes.append(
+                    f"{side} {asked} is not a multiple of {self.side_multiple}; using {chosen[side]}"
+                )
         if chosen["height"] * chosen["width"] > MOST_PIXELS:
             raise RequestError(
                 f"width x height is {chosen['width']}x{chosen['height']}, "

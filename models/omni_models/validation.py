@@ -1,6 +1,6 @@
 """Checking plain data against a declared type, with messages that name the field."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from .errors import RequestError
 
 T = TypeVar("T")
 
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter] = cache(TypeAdapter)
 
 
 def validate(kind: type[T], data: object, error_type: type[Exception], subject: str = "") -> T:
@@ -29,7 +29,9 @@ def _describe(fault: Any) -> str:
     if fault["type"] == "missing":
         return f"{place} is missing"
     given = repr(fault["input"])
-    return f"{place}: {message[0].lower()}{message[1:]} (got {given if len(given) < 50 else given[:47] + '...'})"
+    return (
+        f"{place}: {message[0].lower()}{message[1:]} (got {given if len(given) < 50 else given[:47] + '...'})"
+    )
 
 
 def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> None:

@@ -27,7 +27,9 @@ from ..results import Progress, Result
 from . import Broken, Runner
 from .wire import Message, receive, send
 
-ERRORS = {kind.__name__: kind for kind in (RequestError, CheckpointError, EngineError, NonFiniteError, Broken)}
+ERRORS = {
+    kind.__name__: kind for kind in (RequestError, CheckpointError, EngineError, NonFiniteError, Broken)
+}
 
 
 class WorkerRunner(Runner):
@@ -118,7 +120,7 @@ class WorkerRunner(Runner):
 
     def interrupt(self) -> None:
         for process in self._processes:
-            process.kill()  # workers hold nothing worth saving, and one inside a collective hears nothing else
+            process.kill()  # workers hold nothing worth saving, and a collective hears nothing else
 
     def close(self) -> None:
         self.interrupt()

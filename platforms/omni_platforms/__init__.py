@@ -41,7 +41,9 @@ def choose_devices(wanted: str | None, ranks: int = 1) -> list[torch.device]:
     if len(named) <= 1 and all(device.index is None for device in named):
         indices = kind.device_indices(ranks)
         if len(indices) < ranks:
-            raise ValueError(f"{ranks} ranks need {ranks} {kind.name} devices; this machine has {len(indices)}")
+            raise ValueError(
+                f"{ranks} ranks need {ranks} {kind.name} devices; this machine has {len(indices)}"
+            )
     else:
         indices = [device.index or 0 for device in named]
         if len(indices) != ranks:

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from typing import cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -43,7 +44,8 @@ class Group:
 class DistributedGroup(Group):
     def __init__(self, partition: list[list[int]], backend: str) -> None:
         """Join this rank's part of `partition`. Every rank of the job must make the same call."""
-        self.handle, _ = dist.new_subgroups_by_enumeration(partition, backend=backend)
+        handle, _ = dist.new_subgroups_by_enumeration(partition, backend=backend)
+        self.handle = cast(dist.ProcessGroup, handle)
         self.rank, self.size = dist.get_rank(self.handle), dist.get_world_size(self.handle)
         self.recordable = backend != HOST_BACKEND
 

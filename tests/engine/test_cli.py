@@ -87,7 +87,9 @@ def test_a_flag_beats_the_config_file(run, tiny, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_config_files_as_people_save_them(tmp_path, encoding):
-    text = "# mine\r\ntp: 2\r\nnegative-prompt: 模糊\r\nulysses_degree: 1\r\nextra-args:\r\n  flow-shift: 3\r\n"
+    text = (
+        "# mine\r\ntp: 2\r\nnegative-prompt: 模糊\r\nulysses_degree: 1\r\nextra-args:\r\n  flow-shift: 3\r\n"
+    )
     (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
     assert read_config(tmp_path / "c.yaml") == {
         "tensor_parallel_size": 2,

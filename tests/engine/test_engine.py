@@ -40,7 +40,9 @@ def test_picture_i_uses_seed_plus_i(engine):
 
 def test_progress_and_previews(engine):
     reports, previews = [], []
-    result = engine.generate("x", **SMALL, on_progress=lambda p: (reports.append(p), previews.append(p.preview())))
+    result = engine.generate(
+        "x", **SMALL, on_progress=lambda p: (reports.append(p), previews.append(p.preview()))
+    )
     assert [(p.stage, p.step, p.total) for p in reports] == [
         ("encode", 1, 1),
         *[("denoise", step, 3) for step in (1, 2, 3)],
@@ -77,13 +79,19 @@ def test_jobs_can_be_awaited_and_come_from_many_threads(engine):
         return await asyncio.gather(*(engine.submit("x", **SMALL | {"seed": seed}) for seed in (0, 1)))
 
     with ThreadPoolExecutor(4) as pool:
-        threaded = list(pool.map(lambda seed: engine.generate("x", **SMALL | {"seed": seed % 2}).images, range(8)))
+        threaded = list(
+            pool.map(lambda seed: engine.generate("x", **SMALL | {"seed": seed % 2}).images, range(8))
+        )
     assert threaded == [result.images for result in asyncio.run(both())] * 4
 
 
 @pytest.mark.parametrize(
     ("callback", "error"),
-    [(lambda engine: 1 / 0, ZeroDivisionError), (lambda engine: sys.exit(), SystemExit), (lambda engine: engine.generate("x"), omni_rt.EngineError)],
+    [
+        (lambda engine: 1 / 0, ZeroDivisionError),
+        (lambda engine: sys.exit(), SystemExit),
+        (lambda engine: engine.generate("x"), omni_rt.EngineError),
+    ],
 )
 def test_a_failing_callback_fails_only_its_request(engine, callback, error):
     with pytest.raises(error):

@@ -33,10 +33,18 @@ def test_modulated_norm_keeps_a_small_spread_around_a_large_mean(triton_device):
     torch.testing.assert_close(modulated_norm(x, zeros, zeros)[1], x - 4096)
 
 
-@given(make=makers(), rows=st.integers(0, 70), width=WIDTHS, silu=st.booleans(), eps=st.sampled_from([1e-6, 1e-24]))
+@given(
+    make=makers(),
+    rows=st.integers(0, 70),
+    width=WIDTHS,
+    silu=st.booleans(),
+    eps=st.sampled_from([1e-6, 1e-24]),
+)
 def test_rms_norm(triton_device, make, rows, width, silu, eps):
     x, weight = make(triton_device, rows, width, wild=True), make(triton_device, width)
-    assert_rounding_apart(rms_norm(x, weight, eps=eps, silu=silu), rms_norm_reference(x, weight, eps=eps, silu=silu))
+    assert_rounding_apart(
+        rms_norm(x, weight, eps=eps, silu=silu), rms_norm_reference(x, weight, eps=eps, silu=silu)
+    )
 
 
 @given(
@@ -60,14 +68,21 @@ def test_qk_norm_rope(triton_device, make, places, heads, dim):
     assert torch.equal(got[rows, 2], qkv[:, 2])
 
 
-@given(make=makers(), rows=st.integers(0, 40), inputs=st.sampled_from([1, 24, 64]), outputs=st.sampled_from([1, 64]))
+@given(
+    make=makers(),
+    rows=st.integers(0, 40),
+    inputs=st.sampled_from([1, 24, 64]),
+    outputs=st.sampled_from([1, 64]),
+)
 def test_linear_gelu(triton_device, make, rows, inputs, outputs):
     x, weight = make(triton_device, rows, inputs, wild=True), make(triton_device, outputs, inputs)
     bias = make(triton_device, outputs)
     exact = F.gelu(F.linear(x.double(), weight.double(), bias.double()), approximate="tanh")
     # A sum's rounding error scales with its terms, not with its value.
     terms = F.linear(x.double().abs(), weight.double().abs(), bias.double().abs())
-    assert ((linear_gelu(x, weight, bias) - exact).abs() <= max(2 * torch.finfo(x.dtype).eps, 2e-5) * terms).all()
+    assert (
+        (linear_gelu(x, weight, bias) - exact).abs() <= max(2 * torch.finfo(x.dtype).eps, 2e-5) * terms
+    ).all()
 
 
 def test_linear_gelu_is_the_tanh_form(triton_device):
@@ -84,7 +99,10 @@ def test_linear_gelu_is_the_tanh_form(triton_device):
         (lambda z: modulated_norm(z(2, 8), z(8), z(8), update=z(2, 8)), "go together"),
         (lambda z: rms_norm(z(1, 2, 8), z(8)), "x has shape"),
         (lambda z: rms_norm(z(2, 8), z(8, device="meta")), "weight is on meta"),
-        (lambda z: qk_norm_rope(z(2, 3, 1, 4), z(4), z(4), z(1, 2, 2), out=z(2, 3, 1, 4), rows=z(2)), "rotation"),
+        (
+            lambda z: qk_norm_rope(z(2, 3, 1, 4), z(4), z(4), z(1, 2, 2), out=z(2, 3, 1, 4), rows=z(2)),
+            "rotation",
+        ),
     ],
 )
 def test_wrong_arguments_are_named(call, message):

@@ -84,10 +84,16 @@ def test_names_and_shapes_at_the_real_size():
     _, components = model.build(Context.on_host())
     with torch.device("meta"):
         config = Qwen2_5_VLConfig.from_dict(model.checkpoint.read_json("text_encoder/config.json"))
-        references = Qwen2_5_VLForConditionalGeneration(config), QwenImageTransformer2DModel(), AutoencoderKLQwenImage()
+        references = (
+            Qwen2_5_VLForConditionalGeneration(config),
+            QwenImageTransformer2DModel(),
+            AutoencoderKLQwenImage(),
+        )
     for component, reference in zip(components, references, strict=True):
         ours = component.stored_shapes()
         theirs = {component.canonical(name): shape for name, shape in peer.stored_shapes(reference).items()}
-        assert ours == {n: shape for n, shape in theirs.items() if n in ours or not n.startswith(component.unused)}
+        assert ours == {
+            n: shape for n, shape in theirs.items() if n in ours or not n.startswith(component.unused)
+        }
     counts = [sum(map(math.prod, component.stored_shapes().values())) for component in components[:2]]
     assert counts == [7_070_619_136, 20_430_401_088]

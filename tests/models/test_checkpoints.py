@@ -32,7 +32,10 @@ def edit_json(path, **changes):
     [
         (lambda t: t.pop("img_in.bias"), "img_in.bias is missing"),
         (lambda t: t.update(stray=torch.zeros(1)), "stray is not expected"),
-        (lambda t: t.update({"img_in.bias": torch.zeros(1)}), r"img_in.bias has shape \[1\], expected \[64\]"),
+        (
+            lambda t: t.update({"img_in.bias": torch.zeros(1)}),
+            r"img_in.bias has shape \[1\], expected \[64\]",
+        ),
         (lambda t: t.update({"img_in.bias": torch.zeros(64).to(torch.float8_e4m3fn)}), "quantised"),
     ],
 )
@@ -86,7 +89,9 @@ def test_both_spellings_of_the_encoder_and_unknown_config_keys_load(copy, engine
             newer = name.replace("model.", "model.language_model.").replace("visual.", "model.visual.")
             tensors[newer] = tensors.pop(name)
 
-    assert any("model.layers.0.mlp.up_proj.weight" in load_file(f) for f in copy.glob("text_encoder/*.safetensors"))
+    assert any(
+        "model.layers.0.mlp.up_proj.weight" in load_file(f) for f in copy.glob("text_encoder/*.safetensors")
+    )
     edit_tensors(copy / "text_encoder", respell)
     edit_json(copy / "transformer/config.json", pooled_projection_dim=768)
     with omni_rt.Engine(copy, device="cpu") as other:
@@ -102,7 +107,10 @@ def test_a_tokenizer_that_splits_the_template_differently_warns(copy):
 
 @pytest.mark.parametrize(
     ("part", "name", "message"),
-    [("transformer", "proj_out.bias", "latents hold NaN"), ("vae", "decoder.conv_out.bias", "pixels hold NaN")],
+    [
+        ("transformer", "proj_out.bias", "latents hold NaN"),
+        ("vae", "decoder.conv_out.bias", "pixels hold NaN"),
+    ],
 )
 def test_non_finite_values_raise_instead_of_making_a_black_picture(copy, part, name, message):
     edit_tensors(copy / part, lambda tensors: tensors[name][:1].fill_(torch.inf), holding=name)
@@ -118,6 +126,10 @@ def test_weights_that_cannot_fit_are_refused_before_loading(monkeypatch):
 
 def test_paths_that_are_not_models(tmp_path):
     (tmp_path / "file").touch()
-    for path, message in [("", "no model_index.json"), ("file", "is a file"), ("absent", "not an existing folder")]:
+    for path, message in [
+        ("", "no model_index.json"),
+        ("file", "is a file"),
+        ("absent", "not an existing folder"),
+    ]:
         with pytest.raises(omni_rt.CheckpointError, match=message):
             omni_rt.Engine(tmp_path / path)

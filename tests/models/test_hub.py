@@ -25,7 +25,10 @@ class Hub(BaseHTTPRequestHandler):
         elif path.endswith("/revision/nightly"):
             self.reply(404, error="RevisionNotFound")
         elif "/tree/" in path:
-            tree = [{"type": "file", "path": name, "size": len(data), "oid": etag(data)} for name, data in files.items()]
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": etag(data)}
+                for name, data in files.items()
+            ]
             self.reply(200, json.dumps(tree).encode())
         elif path.startswith("/api/"):
             listing = {"id": "team/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
@@ -60,10 +63,14 @@ def etag(data):
 def hub(tiny, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.fetched = set()
-    server.files = {str(path.relative_to(tiny)): path.read_bytes() for path in tiny.rglob("*") if path.is_file()}
+    server.files = {
+        str(path.relative_to(tiny)): path.read_bytes() for path in tiny.rglob("*") if path.is_file()
+    }
     server.files |= {"banner.png": b"1", "transformer/diffusion_pytorch_model.fp16.safetensors": b"2"}
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    local = partial(snapshot_download, endpoint=f"http://127.0.0.1:{server.server_port}", cache_dir=tmp_path, token=False)
+    local = partial(
+        snapshot_download, endpoint=f"http://127.0.0.1:{server.server_port}", cache_dir=tmp_path, token=False
+    )
     monkeypatch.setattr("omni_models.checkpoint.hub.snapshot_download", local)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     yield server
@@ -73,8 +80,13 @@ def hub(tiny, tmp_path, monkeypatch):
 
 def test_only_needed_files_are_fetched_and_then_serve_offline(hub, engine):
     with omni_rt.Engine("team/tiny", device="cpu") as downloaded:
-        assert_same_picture(downloaded.generate("x", **SMALL).images[0], engine.generate("x", **SMALL).images[0])
-    assert hub.files.keys() - hub.fetched == {"banner.png", "transformer/diffusion_pytorch_model.fp16.safetensors"}
+        assert_same_picture(
+            downloaded.generate("x", **SMALL).images[0], engine.generate("x", **SMALL).images[0]
+        )
+    assert hub.files.keys() - hub.fetched == {
+        "banner.png",
+        "transformer/diffusion_pytorch_model.fp16.safetensors",
+    }
     hub.shutdown()
     hub.server_close()
     with omni_rt.Engine("team/tiny", device="cpu") as cached:

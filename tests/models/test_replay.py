@@ -51,7 +51,10 @@ def test_prompts_in_one_bucket_share_a_recording(tiny, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [None, "triton"])
 def test_graphs_give_the_plain_pictures(tiny, backend, monkeypatch):
-    requests = [SMALL | {"prompt": "7" * n, "width": width} for n, width in [(3, 80), (17, 80), (40, 80), (9, 32), (1, 80)]]
+    requests = [
+        SMALL | {"prompt": "7" * n, "width": width}
+        for n, width in [(3, 80), (17, 80), (40, 80), (9, 32), (1, 80)]
+    ]
 
     def draw_all():
         with omni_rt.Engine(tiny, attention_backend=backend) as engine:

@@ -11,7 +11,12 @@ from omni_models.checkpoint.dummy import DummyCheckpoint
 from omni_models.context import Context
 from omni_platforms import platform_of
 
-SMALL = {"num_attention_heads": 4, "attention_head_dim": 32, "axes_dims_rope": [4, 14, 14], "joint_attention_dim": 64}
+SMALL = {
+    "num_attention_heads": 4,
+    "attention_head_dim": 32,
+    "axes_dims_rope": [4, 14, 14],
+    "joint_attention_dim": 64,
+}
 
 
 @pytest.fixture
@@ -36,7 +41,9 @@ def assert_as_close_as_diffusers(config, grid, device, backend):
     if why := attention_backends(device, torch.bfloat16, config.get("attention_head_dim", 128))[backend]:
         pytest.skip(why)
     checkpoint = DummyCheckpoint("blocks", {"transformer/config.json": config})
-    for row in parity.rounding_errors(checkpoint, grid, Context(platform_of(device), torch.bfloat16, backend)):
+    for row in parity.rounding_errors(
+        checkpoint, grid, Context(platform_of(device), torch.bfloat16, backend)
+    ):
         assert row["ours"] <= 1.2 * row["diffusers"] < 1, row
 
 

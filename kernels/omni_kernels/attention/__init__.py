@@ -96,4 +96,6 @@ def attention(
     chosen = BACKENDS[choose_backend(backend, q.device, q.dtype, q.shape[2])]
     if len(q) == 0 or len(k) == 0:
         return q.new_zeros(q.shape)
-    return chosen.run(_aligned(q), _aligned(k), _aligned(v), queries, keys, causal, scale or q.shape[2] ** -0.5)
+    return chosen.run(
+        _aligned(q), _aligned(k), _aligned(v), queries, keys, causal, scale or q.shape[2] ** -0.5
+    )

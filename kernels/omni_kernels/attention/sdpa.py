@@ -29,7 +29,9 @@ def run(
         if causal and q_length < k_length:
             mask = q.new_ones(q_length, k_length, dtype=torch.bool).tril(k_length - q_length)
         out[q_rows] = F.scaled_dot_product_attention(
-            *(x.transpose(0, 1)[None] for x in (q[q_rows], k[k_rows], v[k_rows])),
+            q[None, q_rows].transpose(1, 2),
+            k[None, k_rows].transpose(1, 2),
+            v[None, k_rows].transpose(1, 2),
             attn_mask=mask,
             is_causal=causal and mask is None,
             scale=scale,

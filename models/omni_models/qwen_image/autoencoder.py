@@ -27,7 +27,9 @@ class Conv(Pieced):
     def __init__(self, inputs: int, outputs: int, size: int, *, stored_3d: bool = True) -> None:
         super().__init__()
         self.stored_3d = stored_3d
-        self.weight = nn.Parameter(torch.empty(outputs, inputs, size, size, memory_format=torch.channels_last))
+        self.weight = nn.Parameter(
+            torch.empty(outputs, inputs, size, size, memory_format=torch.channels_last)
+        )
         self.bias = nn.Parameter(torch.empty(outputs))
 
     def pieces(self, parameter: str) -> list[Piece]:
@@ -83,7 +85,9 @@ class Level(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, blocks: int, last: bool) -> None:
         super().__init__()
-        self.resnets = nn.Sequential(*(ResidualBlock(outputs if i else inputs, outputs) for i in range(blocks)))
+        self.resnets = nn.Sequential(
+            *(ResidualBlock(outputs if i else inputs, outputs) for i in range(blocks))
+        )
         self.upsample = None if last else Conv(outputs, outputs // 2, 3, stored_3d=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -100,7 +104,9 @@ class Decoder(nn.Module):
         self.latents_in = Conv(config.z_dim, config.z_dim, 1)
         self.conv_in = Conv(config.z_dim, widths[0], 3)
         self.middle = nn.Sequential(
-            ResidualBlock(widths[0], widths[0]), PixelAttention(widths[0]), ResidualBlock(widths[0], widths[0])
+            ResidualBlock(widths[0], widths[0]),
+            PixelAttention(widths[0]),
+            ResidualBlock(widths[0], widths[0]),
         )
         self.levels = nn.Sequential(
             *(

@@ -119,7 +119,9 @@ class Denoiser(nn.Module):
         for chunk in torch.tensor(sigmas, device=self.context.device).split(STEPS_MODULATED_AT_ONCE):
             features = timestep_features(1000 * chunk, TIME_FEATURES).to(self.context.dtype)
             time = F.silu(self.time_out(F.silu(self.time_in(features))))
-            blocks = join_columns(torch.stack([layer(time) for layer in layers], 1), self.context.groups.tensor)
+            blocks = join_columns(
+                torch.stack([layer(time) for layer in layers], 1), self.context.groups.tensor
+            )
             blocks = blocks.reshape(len(chunk), len(self.blocks), 2, 6, -1)
             yield from map(Modulation, blocks, self.output_modulation(time).unflatten(1, (2, -1)))
 

@@ -56,9 +56,13 @@ def denoiser_component(denoiser: Denoiser) -> Component:
 
 def decoder_component(decoder: Decoder) -> Component:
     def stored_names(path: str) -> list[str]:
-        return [re.sub(ours, stored, path, count=1) for ours, stored in DECODER.items() if re.match(ours, path)]
+        return [
+            re.sub(ours, stored, path, count=1) for ours, stored in DECODER.items() if re.match(ours, path)
+        ]
 
-    video_only = [f"decoder.up_blocks.{level}.upsamplers.0.time_conv." for level in range(len(decoder.levels))]
+    video_only = [
+        f"decoder.up_blocks.{level}.upsamplers.0.time_conv." for level in range(len(decoder.levels))
+    ]
     return Component("vae", decoder, stored_names, unused=("encoder.", "quant_conv.", *video_only))
 
 

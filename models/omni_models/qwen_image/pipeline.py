@@ -60,7 +60,9 @@ class QwenImagePipeline:
             latents = to_patches(noise, patch).to(self.context.device)
             for step, modulation in enumerate(self.denoiser.modulations(sigmas[:-1])):
                 own = self.predict(latents, conditioning, modulation)
-                velocity = guide(join_branches(own, len(prompts), branch_group).float(), request.guidance_scale)
+                velocity = guide(
+                    join_branches(own, len(prompts), branch_group).float(), request.guidance_scale
+                )
                 latents = latents + (sigmas[step + 1] - sigmas[step]) * velocity
                 preview = partial(self.decode, latents - sigmas[step + 1] * velocity, rows)
                 yield Step("denoise", picture * steps + step + 1, count * steps, preview)

@@ -29,7 +29,7 @@ class PromptTokenizer:
         self._tokenizer = _load(checkpoint)
         if (count := len(self._tokenizer.encode(OPENING))) != OPENING_TOKENS:
             warnings.warn(
-                f"{checkpoint.name}: its tokenizer makes {count} tokens of the prompt template's opening, and "
+                f"{checkpoint.name}: its tokenizer makes {count} tokens of the template's opening, and "
                 f"Qwen-Image's makes {OPENING_TOKENS}; the first {OPENING_TOKENS} are dropped all the same",
                 stacklevel=2,
             )
