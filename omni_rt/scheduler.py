@@ -28,7 +28,7 @@ def _preview_too_late() -> NoReturn:
 
 
 def _fail(future: Future[Result], error: BaseException) -> None:
-    with suppress(InvalidStateError):  # cancelled meanwhile
+    with suppress(InvalidStateError):  # already cancelled or failed
         future.set_exception(error)
 
 
@@ -98,6 +98,7 @@ class Scheduler:
             with closing(self._runner.run(entry.request)) as steps:
                 while not self._runner.any_rank(entry.future.done()):
                     self._report(entry, next(steps))
+            _fail(entry.future, EngineError("the request was cancelled, or failed, on another rank"))
         except StopIteration as finished:
             with suppress(InvalidStateError):
                 entry.future.set_result(finished.value)

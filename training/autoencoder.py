@@ -28,6 +28,14 @@ def skip_time(vae: nn.Module) -> None:
             module.forward = partial(_convolve_frame, module)  # type: ignore[method-assign]
 
 
+def _keep_variance(vae: nn.Module) -> None:
+    """torch's initial weights shrink the signal at each layer, and training then stalls on the mean colour."""
+    for name, conv in vae.named_modules():
+        if isinstance(conv, nn.Conv2d | nn.Conv3d):
+            gain = 0.2 if name.endswith(("conv2", "proj")) else 1.0  # the ends of residual branches
+            nn.init.normal_(conv.weight, std=gain / conv.in_channels**0.5 / conv.kernel_size[-1])
+
+
 def posterior(vae: AutoencoderKLQwenImage, pictures: Tensor) -> tuple[Tensor, Tensor]:
     mean, log_variance = vae.quant_conv(vae.encoder(pictures[:, :, None])).float().chunk(2, dim=1)
     return mean, log_variance
@@ -35,6 +43,7 @@ def posterior(vae: AutoencoderKLQwenImage, pictures: Tensor) -> tuple[Tensor, Te
 
 def train_autoencoder(steps: int, pixels: int, device: torch.device) -> AutoencoderKLQwenImage:
     vae = AutoencoderKLQwenImage(base_dim=16, z_dim=LATENT_CHANNELS, dim_mult=[1, 2, 2, 2], num_res_blocks=1)
+    _keep_variance(vae)
     skip_time(vae.to(device))
     vae.quant_conv.bias.data[LATENT_CHANNELS:] = -6  # start with little sampling noise
     rng = random.Random(0)

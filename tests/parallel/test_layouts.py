@@ -1,0 +1,69 @@
+"""Every way of splitting the work gives the picture of one rank."""
+
+import numpy as np
+import pytest
+import torch
+
+import omni_rt
+from omni_bench.peer import level_differences
+from omni_models.context import Layout
+from pictures import assert_same_picture
+from tiny_checkpoint import SMALL
+
+LAYOUTS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (4, 1, 1), (1, 4, 1), (2, 2, 1), (2, 1, 2), (1, 2, 2), (2, 2, 2)]
+REQUESTS = [
+    SMALL | {"prompt": "a red circle", "negative_prompt": "a longer negative prompt " * 3},
+    SMALL | {"prompt": "no seed", "seed": None, "num_images_per_prompt": 2},
+    SMALL | {"prompt": "unguided, and 15 patches divide among no ranks", "guidance_scale": 1},
+    SMALL | {"prompt": "fewer patches than ranks", "height": 16, "width": 16, "guidance_scale": 1},
+]
+
+
+def sizes(layout):
+    return dict(zip(("tensor_parallel_size", "ulysses_degree", "cfg_parallel_size"), layout, strict=True))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_cpu_ranks_give_the_picture_of_one(tiny, engine, layout):
+    with omni_rt.Engine(tiny, device="cpu", **sizes(layout)) as split:
+        results = [split.generate(**request) for request in REQUESTS]
+    for result in results:
+        alone = engine.generate(**result.request)
+        assert result.usage == alone.usage
+        for got, expected in zip(result.images, alone.images, strict=True):
+            assert_same_picture(got, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS[:3], ids=str)
+def test_two_ranks_on_one_card_are_within_rounding_of_one(tiny, layout):
+    """Each request comes twice, the second time wholly from a recorded graph."""
+    requests = [request | {"seed": 1, "height": 144, "width": 208} for request in REQUESTS[:3]] * 2
+
+    def draw_all(**options):
+        with omni_rt.Engine(tiny, **options) as engine:
+            return [engine.generate(**request).images[0] for request in requests]
+
+    def error(pictures):
+        return np.sqrt(np.mean(np.square(list(map(level_differences, pictures, exact)))))
+
+    exact = draw_all(device="cpu")
+    split = draw_all(device="cuda:0,cuda:0", **sizes(layout))
+    assert split[:3] == split[3:]
+    assert error(split) <= 1.2 * error(draw_all(device="cuda:0")) < 10
+
+
+def test_each_rank_is_in_one_group_of_each_kind():
+    layout = Layout(tensor=2, ulysses=3, guidance=2)
+    assert sorted(layout.partition(0))[:2] == [[0, 1], [2, 3]]
+    assert sorted(layout.partition(1))[:2] == [[0, 2, 4], [6, 8, 10]]
+    assert sorted(layout.partition(2))[:2] == [[0, 6], [2, 8]]
+
+
+def test_gloo_stands_in_for_a_missing_backend_with_a_warning(monkeypatch):
+    from omni_platforms.collectives import choose_collective_backend
+    from omni_platforms.cuda import Cuda
+
+    monkeypatch.setattr(torch.distributed, "is_backend_available", lambda name: name == "gloo")
+    with pytest.warns(UserWarning, match="has no nccl, so ranks exchange tensors through gloo"):
+        assert choose_collective_backend(Cuda(0)) == "gloo"

@@ -1,0 +1,66 @@
+"""What each rank holds."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from omni_models.checkpoint import loading
+from omni_models.context import Context, Groups
+from omni_models.registry import open_model
+from omni_platforms.collectives import Group
+
+
+def as_rank(rank, size):
+    group = Group()
+    group.rank, group.size = rank, size
+    return replace(Context.on_host(), groups=Groups(tensor=group, everyone=group))
+
+
+def held(model, context):
+    _, components = model.build(context)
+    return {part.folder: sum(weight.numel() for weight in part.module.parameters()) for part in components}
+
+
+@pytest.mark.parametrize(("size", "denoiser", "encoder"), [(2, 0.52, 0.54), (4, 0.26, 0.31), (8, 0.13, 0.18)])
+def test_shares_at_the_real_size(size, denoiser, encoder):
+    model = open_model("Qwen/Qwen-Image", dummy=True)
+    whole = held(model, Context.on_host())
+    shares = [held(model, as_rank(rank, size)) for rank in range(size)]
+    assert max(share["transformer"] for share in shares) <= denoiser * whole["transformer"]
+    assert max(share["text_encoder"] for share in shares) <= encoder * whole["text_encoder"]
+    assert sum(share["text_encoder"] for share in shares) == whole["text_encoder"]
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the bytes of every tensor that is made and is no view of another."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        out = op(*arguments, **options or {})
+        aliases = any(returned.alias_info is not None for returned in op._schema.returns)
+        if isinstance(out, torch.Tensor) and not out.is_meta and not aliases:
+            self.total += out.nbytes
+        return out
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_loading_allocates_and_reads_only_a_ranks_slices(tiny, rank, monkeypatch):
+    model, context = open_model(str(tiny)), as_rank(rank, 2)
+    _, components = model.build(context)
+    own = 4 * sum(held(model, context).values())
+    read, copy = [], loading._copy
+
+    def watched_copy(target, tensors, name, index):
+        with Allocations() as temporary:  # a mode sees only its own thread
+            read.append(tensors.read(name, index, target.device).nbytes)
+            copied = copy(target, tensors, name, index)
+        assert temporary.total == 0
+        return copied
+
+    monkeypatch.setattr(loading, "_copy", watched_copy)
+    with Allocations() as allocated:
+        loading.load(model.checkpoint, components, context)
+    assert allocated.total == sum(read) == own < 4 * sum(held(model, Context.on_host()).values())

@@ -1,0 +1,87 @@
+"""Two torchrun agents on loopback stand in for two machines."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import ExitStack, contextmanager
+
+from PIL import Image
+
+from omni_platforms.collectives import HOST_LOOPBACK
+from pictures import assert_same_picture
+from processes import PATIENCE, program
+from tiny_checkpoint import SMALL
+
+
+@contextmanager
+def two_machines(folder, source):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank"
+    environment = HOST_LOOPBACK | {"OMP_NUM_THREADS": "1"}
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(program(folder, source, *launcher.split(), node, **environment))
+            for node in "01"
+        ]
+
+
+def test_both_machines_get_the_picture_of_one_rank(tiny, engine, tmp_path):
+    source = f"""
+        import os
+        import omni_rt
+
+        rank = int(os.environ["RANK"])
+        small = {SMALL!r}
+        for name in ("tensor_parallel_size", "cfg_parallel_size"):
+            with omni_rt.Engine({str(tiny)!r}, device="cpu", **{{name: 2}}) as engine:
+                try:
+                    engine.generate(f"a prompt of rank {{rank}} alone", **small)
+                except omni_rt.RequestError as error:
+                    assert "the same requests" in str(error)
+                    print("refused")
+                try:
+                    engine.generate("x", **small, on_progress=lambda progress: 1 / rank)
+                except (ZeroDivisionError, omni_rt.EngineError) as error:
+                    print(type(error).__name__)
+                result = engine.generate("x", **small | {{"seed": None}})
+            result.images[0].save(f"{{name}}-{{rank}}.png")
+            print(result.seed)
+    """
+    with two_machines(tmp_path, source) as agents:
+        outputs = [agent.communicate(timeout=180) for agent in agents]
+        assert [agent.returncode for agent in agents] == [0, 0], outputs
+    first, second = (out.split() for out, _ in outputs)
+    assert first[::3] == second[::3] == ["refused"] * 2
+    assert (first[1::3], second[1::3]) == (["ZeroDivisionError"] * 2, ["EngineError"] * 2)
+    assert first[2::3] == second[2::3]
+    for name, seed in zip(("tensor_parallel_size", "cfg_parallel_size"), first[2::3], strict=True):
+        expected = engine.generate("x", **SMALL | {"seed": int(seed)}).images[0]
+        for rank in (0, 1):
+            assert_same_picture(Image.open(tmp_path / f"{name}-{rank}.png"), expected)
+
+
+def test_a_machine_that_falls_silent_fails_the_request(tiny, tmp_path):
+    """A stopped process keeps its sockets open, like a machine that lost power."""
+    source = f"""
+        import os
+        import omni_rt
+
+        def announce(progress):
+            if progress.step == 2:
+                print(os.getpid())
+
+        with omni_rt.Engine({str(tiny)!r}, device="cpu", tensor_parallel_size=2) as engine:
+            try:
+                engine.generate("x", height=512, width=512, num_inference_steps=1000, on_progress=announce)
+            except omni_rt.EngineError as error:
+                print(error)
+    """
+    with two_machines(tmp_path, source) as agents:
+        _, second = (int(agent.stdout.readline()) for agent in agents)
+        os.kill(second, signal.SIGSTOP)
+        stopped = time.monotonic()
+        assert "rank 1 has been silent" in agents[0].stdout.readline()
+        assert time.monotonic() - stopped < PATIENCE
+        agents[0].wait(PATIENCE)

@@ -1,0 +1,127 @@
+"""An engine's own workers stay in step, and are gone when it is."""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from concurrent.futures import CancelledError
+from ipaddress import ip_address
+from pathlib import Path
+
+import psutil
+import pytest
+
+import omni_rt
+from pictures import assert_same_picture
+from processes import PATIENCE, assert_all_end, program, workers_of
+from tiny_checkpoint import SMALL
+
+ENDLESS = SMALL | {"num_inference_steps": 1000, "num_images_per_prompt": 64}
+
+
+@pytest.fixture(scope="module")
+def split(tiny):
+    with omni_rt.Engine(tiny, device="cpu", tensor_parallel_size=2) as engine:
+        yield engine
+
+
+def submit_and_wait_until_running(engine):
+    running = threading.Event()
+    job = engine.submit("x", **ENDLESS, on_progress=lambda progress: progress.step > 1 and running.set())
+    assert running.wait(60)
+    return job
+
+
+def test_a_cancelled_bad_or_overflowing_request_leaves_the_ranks_in_step(split, engine):
+    job = submit_and_wait_until_running(split)
+    assert job.cancel()
+    with pytest.raises(CancelledError):
+        job.result()
+    with pytest.raises(omni_rt.RequestError):
+        split.generate("x", height=7)
+    with pytest.raises(ZeroDivisionError):
+        split.generate("x", **SMALL, on_progress=lambda progress: 1 / (progress.step - 2))
+    with pytest.raises(omni_rt.EngineError, match="NaN"):
+        split.generate("x", **SMALL, guidance_scale=1e300)
+    assert_same_picture(split.generate("x", **SMALL).images[0], engine.generate("x", **SMALL).images[0])
+
+
+def test_progress_and_previews_come_through(split):
+    previews = []
+    result = split.generate("x", **SMALL, on_progress=lambda progress: previews.append(progress.preview()))
+    assert [preview is not None for preview in previews] == [False, True, True, True, False]
+    assert previews[1] != previews[3] == result.images[0]
+
+
+def test_sockets_listen_on_loopback_only(split):
+    sockets = [socket for worker in workers_of(split) for socket in worker.net_connections("inet")]
+    assert any(socket.status == psutil.CONN_LISTEN for socket in sockets)
+    assert all(ip_address(socket.laddr.ip).is_loopback for socket in sockets)
+
+
+def test_a_dead_rank_fails_every_waiting_request(tiny):
+    with omni_rt.Engine(tiny, device="cpu", tensor_parallel_size=2) as engine:
+        workers = workers_of(engine)
+        jobs = [submit_and_wait_until_running(engine), engine.submit("x", **SMALL)]
+        workers[1].kill()
+        for job in jobs:
+            with pytest.raises(omni_rt.EngineError, match="rank 1 died from signal 9"):
+                job.result(timeout=PATIENCE)
+        with pytest.raises(omni_rt.EngineError, match="has stopped"):
+            engine.submit("x")
+        assert_all_end(workers)
+
+
+def test_an_error_while_loading_leaves_nothing(tiny, tmp_path, monkeypatch):
+    from omni_models.model import Model
+
+    damaged = shutil.copytree(tiny, tmp_path / "model")
+    next(damaged.glob("vae/*.safetensors")).unlink()
+    monkeypatch.setattr(Model, "check_weights", lambda self: None)  # leave it for the workers to find
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    before = psutil.Process().children()
+    with pytest.raises(omni_rt.CheckpointError, match="is missing"):
+        omni_rt.Engine(damaged, device="cpu", cfg_parallel_size=2)
+    assert psutil.Process().children() == before
+    assert not list(tmp_path.glob("omni_rt-*"))
+
+
+SCRIPT = """
+    import omni_rt  # and no `if __name__ == "__main__"`
+
+    def announce(progress):
+        if progress.step == 2:
+            print("running")
+
+    engine = omni_rt.Engine({model!r}, device="cpu", tensor_parallel_size=2)
+    job = engine.submit("x", on_progress=announce, **{request!r})
+    ending = input()
+    if ending == "close":
+        engine.close()
+        engine.close()
+        input()
+    elif ending == "wait":
+        job.result()
+"""
+
+
+@pytest.mark.parametrize("ending", ["close", "exit", "ctrl-c", "kill"])
+def test_nothing_is_left_behind(tiny, tmp_path, ending):
+    segments = set(Path("/dev/shm").glob("*"))  # semaphores live there too
+    with program(tmp_path, SCRIPT.format(model=str(tiny), request=ENDLESS)) as parent:
+        assert parent.stdout.readline() == "running\n"
+        workers = psutil.Process(parent.pid).children(recursive=True)
+        assert len(workers) == 2 and list(tmp_path.glob("omni_rt-*"))
+        print(ending if ending in ("close", "exit") else "wait", file=parent.stdin, flush=True)
+        if ending in ("ctrl-c", "kill"):
+            time.sleep(0.2)
+            os.killpg(parent.pid, signal.SIGINT if ending == "ctrl-c" else signal.SIGKILL)
+        assert_all_end(workers)
+        _, errors = parent.communicate("\n", timeout=PATIENCE)
+    if ending == "ctrl-c":
+        assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
+    else:
+        assert errors == ""
+    assert not list(tmp_path.glob("omni_rt-*"))
+    assert set(Path("/dev/shm").glob("*")) <= segments
