@@ -32,7 +32,7 @@ CARD = {
 def main(
     folder: Path,
     autoencoder: Annotated[Path | None, typer.Option(help="Reuse the one in this folder.")] = None,
-    autoencoder_steps: int = 5000,
+    autoencoder_steps: int = 4000,
     steps: int = 6000,
     batch: int = 192,
     scenes: int = 60000,
@@ -40,9 +40,10 @@ def main(
     torch.manual_seed(0)
     (device,) = choose_devices(None)
     if autoencoder is None:
-        vae = train_autoencoder(autoencoder_steps, pixels=256 * 256, device=device)
+        vae = train_autoencoder(autoencoder_steps, pixels=3 * 256 * 256, device=device)
     else:
         vae = AutoencoderKLQwenImage.from_pretrained(autoencoder).to(device)
+        vae.register_to_config(_name_or_path="")  # or the folder's path would be saved
         skip_time(vae)
     words = vocabulary()
     tokenizer = byte_tokenizer([*words, *(f" {word}" for word in words), *map(str.capitalize, words)])

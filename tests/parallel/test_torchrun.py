@@ -1,16 +1,15 @@
 """Two torchrun agents on loopback stand in for two machines."""
 
-import os
-import signal
 import socket
 import time
 from contextlib import ExitStack, contextmanager
 
+import psutil
 from PIL import Image
 
 from omni_platforms.collectives import HOST_LOOPBACK
 from pictures import assert_same_picture
-from processes import PATIENCE, program
+from processes import PATIENCE, assert_all_end, program
 from tiny_checkpoint import SMALL
 
 
@@ -79,9 +78,9 @@ def test_a_machine_that_falls_silent_fails_the_request(tiny, tmp_path):
                 print(error)
     """
     with two_machines(tmp_path, source) as agents:
-        _, second = (int(agent.stdout.readline()) for agent in agents)
-        os.kill(second, signal.SIGSTOP)
+        first, second = (psutil.Process(int(agent.stdout.readline())) for agent in agents)
+        second.suspend()
         stopped = time.monotonic()
         assert "rank 1 has been silent" in agents[0].stdout.readline()
         assert time.monotonic() - stopped < PATIENCE
-        agents[0].wait(PATIENCE)
+        assert_all_end([first])
