@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -19,12 +18,7 @@ except ImportError:  # the references need only torch, and no platform will ask 
         return kernel or jit
 
 
-__all__ = ["Pointer", "Scalar", "TensorDescriptor", "Tile", "jit", "tl"]
-
-# Triton gives `int` and `float` annotations a meaning of its own, so kernels use these.
-Pointer: TypeAlias = Any
-Scalar: TypeAlias = Any
-Tile: TypeAlias = Any
+__all__ = ["TensorDescriptor", "jit", "tl"]
 
 
 def runs_triton(x: Tensor) -> bool:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._launch import Pointer, Scalar, dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
 
 
 def reference(
@@ -26,16 +26,16 @@ def reference(
 
 @jit
 def _kernel(
-    x_ptr: Pointer,
-    update_ptr: Pointer,
-    gate_ptr: Pointer,
-    shift_ptr: Pointer,
-    scale_ptr: Pointer,
-    residual_ptr: Pointer,
-    out_ptr: Pointer,
-    x_stride: Scalar,
-    update_stride: Scalar,
-    eps: Scalar,
+    x_ptr: tl.tensor,
+    update_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    shift_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    update_stride: tl.tensor,
+    eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:

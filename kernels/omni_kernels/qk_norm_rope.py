@@ -5,18 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._launch import (
-    Pointer,
-    Scalar,
-    Tile,
-    dense_rows,
-    expect,
-    jit,
-    next_power_of_2,
-    on_device_of,
-    runs_triton,
-    tl,
-)
+from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
 from .rms_norm import reference as rms_norm
 
 HEADS_PER_PROGRAM = 8
@@ -42,17 +31,17 @@ def reference(
 
 @jit(do_not_specialize=["out_rows"])
 def _kernel(
-    qkv_ptr: Pointer,
-    q_weight_ptr: Pointer,
-    k_weight_ptr: Pointer,
-    rotation_ptr: Pointer,
-    out_ptr: Pointer,
-    rows_ptr: Pointer,
-    out_rows: Scalar,
-    row_stride: Scalar,
-    part_stride: Scalar,
-    head_stride: Scalar,
-    eps: Scalar,
+    qkv_ptr: tl.tensor,
+    q_weight_ptr: tl.tensor,
+    k_weight_ptr: tl.tensor,
+    rotation_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    out_rows: tl.tensor,
+    row_stride: tl.tensor,
+    part_stride: tl.tensor,
+    head_stride: tl.tensor,
+    eps: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -79,8 +68,13 @@ def _kernel(
 
 @jit
 def _norm_and_turn(
-    x: Tile, weight_ptr: Pointer, rotation: Tile, channels: Tile, eps: Scalar, DIM: tl.constexpr
-) -> Tile:
+    x: tl.tensor,
+    weight_ptr: tl.tensor,
+    rotation: tl.tensor,
+    channels: tl.tensor,
+    eps: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tensor:
     x = x.to(tl.float32)
     weight = tl.load(weight_ptr + channels, channels < DIM, other=0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps) * weight

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._launch import Pointer, Scalar, dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
 
 ELEMENTS_PER_PROGRAM = 4096
 
@@ -19,12 +19,12 @@ def reference(x: Tensor, weight: Tensor, *, eps: float = 1e-6, silu: bool = Fals
 
 @jit(do_not_specialize=["row_count"])
 def _kernel(
-    x_ptr: Pointer,
-    weight_ptr: Pointer,
-    out_ptr: Pointer,
-    row_count: Scalar,
-    x_stride: Scalar,
-    eps: Scalar,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    row_count: tl.tensor,
+    x_stride: tl.tensor,
+    eps: tl.tensor,
     WIDTH: tl.constexpr,
     SILU: tl.constexpr,
     ROWS: tl.constexpr,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_platforms import Platform, platform_of
 
-from .._launch import Pointer, Scalar, TensorDescriptor, Tile, jit, next_power_of_2, on_device_of, tl
+from .._launch import TensorDescriptor, jit, next_power_of_2, on_device_of, tl
 from .sequences import Sequences
 
 RECORDABLE = True
@@ -23,7 +23,7 @@ def why_unusable(platform: Platform, dtype: torch.dtype, head_dim: int) -> str |
 
 
 @jit
-def _product(a: Tile, b: Tile, total: Tile, WIDE: tl.constexpr) -> Tile:
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
     if WIDE:
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     else:
@@ -33,8 +33,14 @@ def _product(a: Tile, b: Tile, total: Tile, WIDE: tl.constexpr) -> Tile:
 
 @jit
 def _absorb(
-    scores: Tile, v: Tile, peak: Tile, mass: Tile, total: Tile, scale: Scalar, WIDE: tl.constexpr
-) -> tuple[Tile, Tile, Tile]:
+    scores: tl.tensor,
+    v: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    scale: tl.tensor,
+    WIDE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold one tile of keys into the running softmax: its highest score, its sum and its weighted values."""
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_peak[:, None])
@@ -45,13 +51,13 @@ def _absorb(
 
 @jit
 def _kernel(
-    q_desc: Pointer,
-    k_desc: Pointer,
-    v_desc: Pointer,
-    out_ptr: Pointer,
-    q_offsets_ptr: Pointer,
-    k_offsets_ptr: Pointer,
-    scale: Scalar,
+    q_desc: tl.tensor_descriptor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    out_ptr: tl.tensor,
+    q_offsets_ptr: tl.tensor,
+    k_offsets_ptr: tl.tensor,
+    scale: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,

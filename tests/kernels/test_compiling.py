@@ -1,0 +1,25 @@
+"""The interpreter accepts code that Triton's compiler refuses."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import omni_kernels
+
+HOPPER_SHARED_BYTES = 227 * 1024
+
+
+def test_every_kernel_compiles_for_hopper():
+    script = Path(__file__).with_name("compile_for_gpu.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    output = subprocess.check_output([sys.executable, script], env=environment, text=True)
+    compiled = [json.loads(line) for line in output.splitlines()]
+
+    sources = Path(omni_kernels.__file__).parent.rglob("*.py")
+    with_kernels = {source.stem for source in sources if "\n@jit" in source.read_text()}
+    assert {module.rpartition(".")[2] for module, _, _ in compiled} == with_kernels
+    for module, shared_bytes, multiplies_matrices in compiled:
+        assert shared_bytes <= HOPPER_SHARED_BYTES, module
+        assert multiplies_matrices == (".attention." in module)
