@@ -33,7 +33,7 @@ def main(
     folder: Path,
     autoencoder: Annotated[Path | None, typer.Option(help="Reuse the one in this folder.")] = None,
     autoencoder_steps: int = 4000,
-    steps: int = 6000,
+    steps: int = 4200,
     batch: int = 192,
     scenes: int = 60000,
 ) -> None:

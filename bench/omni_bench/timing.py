@@ -32,6 +32,7 @@ def seconds_per_kernel(calls: Sequence[Callable[[], object]], platform: Platform
     def run_all() -> list[object]:
         return [call() for call in calls]
 
+    platform.release_memory()  # earlier graphs' pools, which a recording cannot reclaim
     work: Callable[[], object] = run_all
     if (record := platform.recorder()) is not None:
         run_all()
