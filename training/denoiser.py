@@ -1,6 +1,7 @@
 """Stage two: a small prompt encoder and denoiser, trained together by flow matching."""
 
 import random
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -17,12 +18,13 @@ from scenes import Scene, draw
 
 TEXT_WIDTH = 64
 SHIFT = 4.0  # where a shape goes is decided at very high noise, so train and sample there
-TURNS = [(256, 256), (192, 320), (256, 256), (128, 128), (256, 256), (320, 192)]
+TURNS = [(256, 256), (256, 256), (192, 320), (256, 256), (256, 256), (256, 256), (320, 192), (256, 256)]
+CAPTIONS = 4  # of each scene
 UNPROMPTED_SHARE = 0.08
 
 
 class Pool(NamedTuple):
-    """Encoded scenes of one size, with their captions."""
+    """Encoded scenes of one size. Caption `i` describes scene `i % len(patches)`."""
 
     patches: Tensor
     ids: Tensor
@@ -38,12 +40,12 @@ def _make_pool(
     scenes = [Scene.sample(rng) for _ in range(count)]
     centre = torch.tensor(vae.config.latents_mean, device=device)[:, None, None]
     patches = []
-    for start in range(0, count, 128):
+    for start in range(0, count, 4):
         with torch.autocast(device.type, torch.bfloat16):
-            mean, _ = posterior(vae, draw(scenes[start : start + 128], *size, device))
+            mean, _ = posterior(vae, draw(scenes[start : start + 4], *size, device))
         grids = (mean[:, :, 0] - centre) / vae.config.latents_std[0]
         patches.append(torch.vmap(to_patches, (0, None))(grids.contiguous(), 2).bfloat16())
-    captions = [" " if rng.random() < UNPROMPTED_SHARE else scene.caption(rng) for scene in scenes]
+    captions = [" " if rng.random() < UNPROMPTED_SHARE else scene.caption(rng) for scene in scenes * CAPTIONS]
     texts = [OPENING + caption + CLOSING for caption in captions]
     tokens = tokenizer(texts, padding=True, return_tensors="pt").to(device)
     grid = (1, size[0] // 16, size[1] // 16)
@@ -77,7 +79,10 @@ def train_denoiser(
     vae: AutoencoderKLQwenImage, tokenizer: Qwen2Tokenizer, steps: int, batch: int, scenes: int
 ) -> tuple[Qwen2_5_VLForConditionalGeneration, QwenImageTransformer2DModel]:
     device = vae.device
-    pools = [_make_pool(vae, tokenizer, size, scenes // len(TURNS), seed) for seed, size in enumerate(TURNS)]
+    pools = {
+        size: _make_pool(vae, tokenizer, size, scenes * turns // len(TURNS), seed)
+        for seed, (size, turns) in enumerate(Counter(TURNS).items())
+    }
     encoder = _make_encoder(tokenizer).to(device)
     denoiser = QwenImageTransformer2DModel(
         num_layers=4,
@@ -89,9 +94,9 @@ def train_denoiser(
     language = encoder.model.language_model
 
     def loss_at(step: int) -> Tensor:
-        pool = pools[step % len(pools)]
-        chosen = torch.randint(len(pool.patches), (batch,), device=device)
-        clean = pool.patches[chosen].float()
+        pool = pools[TURNS[step % len(TURNS)]]
+        chosen = torch.randint(len(pool.ids), (batch,), device=device)
+        clean = pool.patches[chosen % len(pool.patches)].float()
         noise = torch.randn_like(clean)
         sigma = SHIFT / (SHIFT + 1 / (1.03 * torch.rand(batch, device=device)).clamp(1e-3, 1) - 1)
         text = language(input_ids=pool.ids[chosen], use_cache=False).last_hidden_state
@@ -104,5 +109,8 @@ def train_denoiser(
         ).sample
         return F.mse_loss(velocity.float(), noise - clean)
 
-    optimise([*language.parameters(), *denoiser.parameters()], loss_at, steps, rate=2e-3)
+    # Muon, on the blocks' matrices, learns the shapes from far fewer samples than AdamW.
+    blocks = [*language.layers.parameters(), *denoiser.transformer_blocks.parameters()]
+    matrices = [weight for weight in blocks if weight.ndim == 2]
+    optimise([*language.parameters(), *denoiser.parameters()], loss_at, steps, rate=3e-3, matrices=matrices)
     return encoder, denoiser

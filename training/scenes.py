@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+SIDE, PATCH = 256, 16
 COLOURS = {
     "red": (220, 40, 40),
     "orange": (245, 140, 30),
@@ -81,18 +82,24 @@ def vocabulary() -> list[str]:
     return sorted({word for phrase in phrases for word in phrase.split() if word.isalpha()})
 
 
-def draw(scenes: list[Scene], height: int, width: int, device: torch.device, jitter: float = 0.04) -> Tensor:
-    """Render `[scenes, 3, height, width]` in [-1, 1]; `jitter` varies size and position."""
+def draw(scenes: list[Scene], height: int, width: int, device: torch.device, jitter: float = 0.0) -> Tensor:
+    """Render `[scenes, 3, height, width]` in [-1, 1]; `jitter` varies size and position.
+
+    Without it, shapes have fixed sizes in pixels and sit on the patch grid. That leaves few enough kinds
+    of edge for a tiny denoiser to draw them cleanly.
+    """
 
     def column(values: list) -> Tensor:
         return torch.tensor(values, device=device, dtype=torch.float32).view(len(scenes), -1, 1, 1)
 
     wobble = (torch.rand(len(scenes), 3, 1, 1, device=device) * 2 - 1) * jitter
-    radius = column([SIZES[s.size] for s in scenes]) * min(height, width) * (1 + 2 * wobble[:, :1])
-    centre = column([PLACES[s.place] for s in scenes]) * 0.8 + 2 * wobble[:, 1:]
-    x = (torch.arange(width, device=device) + 0.5 - width / 2 - centre[:, :1] * (width / 2 - radius)) / radius
-    rows = torch.arange(height, device=device)[:, None]
-    y = (rows + 0.5 - height / 2 - centre[:, 1:] * (height / 2 - radius)) / radius
+    side = min(height, width) if jitter else SIDE
+    radius = column([SIZES[s.size] for s in scenes]) * side * (1 + 2 * wobble[:, :1])
+    middle = torch.tensor([width / 2, height / 2], device=device)[:, None, None]
+    offset = (column([PLACES[s.place] for s in scenes]) * 0.8 + 2 * wobble[:, 1:]) * (middle - radius)
+    centre = middle + (offset if jitter else (offset / PATCH).round() * PATCH)
+    x = (torch.arange(width, device=device) + 0.5 - centre[:, :1]) / radius
+    y = (torch.arange(height, device=device)[:, None] + 0.5 - centre[:, 1:]) / radius
     x, y = torch.broadcast_tensors(x.abs(), y)
     distances = {  # signed, in radii: negative inside the shape
         "circle": x.hypot(y) - 1,

@@ -33,9 +33,9 @@ def main(
     folder: Path,
     autoencoder: Annotated[Path | None, typer.Option(help="Reuse the one in this folder.")] = None,
     autoencoder_steps: int = 4000,
-    steps: int = 4200,
-    batch: int = 192,
-    scenes: int = 60000,
+    steps: int = 3700,
+    batch: int = 96,
+    scenes: int = 24000,
 ) -> None:
     torch.manual_seed(0)
     (device,) = choose_devices(None)
