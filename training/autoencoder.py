@@ -29,7 +29,7 @@ def skip_time(vae: nn.Module) -> None:
 
 
 def _keep_variance(vae: nn.Module) -> None:
-    """torch's initial weights shrink the signal at each layer, and training then stalls on the mean colour."""
+    """torch's initial weights shrink the signal at each layer, and training stalls on the mean colour."""
     for name, conv in vae.named_modules():
         if isinstance(conv, nn.Conv2d | nn.Conv3d):
             gain = 0.2 if name.endswith(("conv2", "proj")) else 1.0  # the ends of residual branches

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from omni_platforms import Platform, platform_of
 from omni_platforms.collectives import Group
-
-T = TypeVar("T")
 
 
 class Layout(NamedTuple):
@@ -69,8 +67,3 @@ class Context:
     @property
     def device(self) -> torch.device:
         return self.platform.device
-
-    def overlap(self, large: Callable[[], T], small: Callable[[], T]) -> tuple[T, T]:
-        if self.groups.tensor.size * self.groups.ulysses.size > 1:
-            return large(), small()  # collectives in flight on two streams can deadlock
-        return self.platform.overlap(large, small)

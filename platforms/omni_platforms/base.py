@@ -88,11 +88,6 @@ class Platform(ABC):
         """Keep torch from choosing kernels that must plan for every new shape."""
         return nullcontext()
 
-    def overlap(self, large: Callable[[], T], small: Callable[[], T]) -> tuple[T, T]:
-        """Run two independent pieces of work, at once if the device can."""
-        second = small()
-        return large(), second
-
     def fence(self) -> Callable[[], None]:
         """Return a function that waits for all the work queued so far."""
         return lambda: None

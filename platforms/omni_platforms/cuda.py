@@ -40,11 +40,6 @@ class Cuda(Platform):
     def _has_triton(self) -> bool:
         return find_spec("triton") is not None
 
-    @cached_property
-    def _side_stream(self) -> torch.cuda.Stream:
-        # High priority lets short kernels slip in between the waves of long ones.
-        return torch.cuda.Stream(self.device, priority=-1)
-
     def describe(self) -> str:
         gpu = self._properties
         return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
@@ -96,16 +91,6 @@ class Cuda(Platform):
     def varying_shapes(self) -> AbstractContextManager[object]:
         # cuDNN, the default on Hopper, plans each new sequence length for about 40 ms.
         return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-
-    def overlap(self, large: Callable[[], T], small: Callable[[], T]) -> tuple[T, T]:
-        # The streams meet at both ends, so neither can reuse memory that the other still reads.
-        main, side = torch.cuda.current_stream(self.device), self._side_stream
-        side.wait_stream(main)
-        with torch.cuda.stream(side):
-            second = small()
-        first = large()
-        main.wait_stream(side)
-        return first, second
 
     def fence(self) -> Callable[[], None]:
         return torch.cuda.current_stream(self.device).record_event().synchronize

@@ -19,7 +19,7 @@ from tiny_checkpoint import SMALL
 CASES = {
     "guided": {"prompt": "a red circle on a blue background", "height": 64, "width": 64},
     "unguided": {"prompt": "a green square", "guidance_scale": 1, "height": 96, "width": 64},
-    "odd tokens, longer negative": {"prompt": "a ring", "negative_prompt": "a big black cross " * 9},
+    "odd tokens, longer negative": {"prompt": "a ring on red", "negative_prompt": "a big black cross " * 9},
     "chinese": {"prompt": "黄昏的茶馆, a yellow triangle 🍵", "height": 80, "width": 48},
     "empty": {"prompt": "", "negative_prompt": "a white ring", "guidance_scale": 2.5},
 }

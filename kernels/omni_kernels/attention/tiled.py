@@ -54,6 +54,8 @@ def _kernel(
     q_desc: tl.tensor_descriptor,
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
+    k_edge_desc: tl.tensor_descriptor,
+    v_edge_desc: tl.tensor_descriptor,
     out_ptr: tl.tensor,
     q_offsets_ptr: tl.tensor,
     k_offsets_ptr: tl.tensor,
@@ -65,6 +67,7 @@ def _kernel(
     WIDE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    EDGE_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     first, head, sequence = tl.program_id(0) * QUERIES, tl.program_id(1), tl.program_id(2)
@@ -83,23 +86,24 @@ def _kernel(
         seen = tl.minimum(first + k_length - q_length + QUERIES, k_length)
     whole = shared // KEYS * KEYS
 
-    q = q_desc.load([q_start + first, head, 0]).reshape(QUERIES, BLOCK_DIM)
+    q = q_desc.load([head, q_start + first, 0]).reshape(QUERIES, BLOCK_DIM)
     peak = tl.full([QUERIES], -3e38, tl.float32)  # finite, so that a query with no keys gives 0 and not NaN
     mass = tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, BLOCK_DIM], tl.float32)
     for start in tl.range(0, whole, KEYS):
-        k = k_desc.load([k_start + start, head // GROUP, 0]).reshape(KEYS, BLOCK_DIM)
+        k = k_desc.load([head // GROUP, k_start + start, 0]).reshape(KEYS, BLOCK_DIM)
         scores = _product(q, k.T, None, WIDE)
-        v = v_desc.load([k_start + start, head // GROUP, 0]).reshape(KEYS, BLOCK_DIM)
+        v = v_desc.load([head // GROUP, k_start + start, 0]).reshape(KEYS, BLOCK_DIM)
         peak, mass, total = _absorb(scores, v, peak, mass, total, scale, WIDE)
-    for start in tl.range(whole, seen, KEYS, num_stages=1):
-        columns = start + tl.arange(0, KEYS)
+    # The masked edge goes in smaller tiles, so that less of the last one is wasted.
+    for start in tl.range(whole, seen, EDGE_KEYS, num_stages=1):
+        columns = start + tl.arange(0, EDGE_KEYS)
         visible = columns[None, :] < k_length
         if CAUSAL:
             visible = visible & (columns[None, :] <= rows[:, None] + k_length - q_length)
-        k = k_desc.load([k_start + start, head // GROUP, 0]).reshape(KEYS, BLOCK_DIM)
+        k = k_edge_desc.load([head // GROUP, k_start + start, 0]).reshape(EDGE_KEYS, BLOCK_DIM)
         scores = tl.where(visible, _product(q, k.T, None, WIDE), float("-inf"))
-        v = v_desc.load([k_start + start, head // GROUP, 0]).reshape(KEYS, BLOCK_DIM)
+        v = v_edge_desc.load([head // GROUP, k_start + start, 0]).reshape(EDGE_KEYS, BLOCK_DIM)
         # The tile runs into the next sequence, whose NaN would survive a weight of zero.
         v = tl.where(columns[:, None] < k_length, v, tl.zeros_like(v))
         peak, mass, total = _absorb(scores, v, peak, mass, total, scale, WIDE)
@@ -116,12 +120,17 @@ def run(
     _, heads, dim = q.shape
     tiles = platform_of(q.device).attention_tiles(dim, q.dtype)
     block_dim = max(next_power_of_2(dim), 16)
+    edge_keys = max(tiles.keys // 2, 16)
+
+    def describe(x: Tensor, rows: int) -> TensorDescriptor:
+        # Only with the head first does Triton drop that axis and multiply straight from shared memory.
+        return TensorDescriptor.from_tensor(x.transpose(0, 1), [1, rows, block_dim])
+
     out = q.new_empty(q.shape)
     with on_device_of(q):
         _kernel[(-(-queries.longest // tiles.queries), heads, len(queries.offsets) - 1)](
-            TensorDescriptor.from_tensor(q, [tiles.queries, 1, block_dim]),
-            TensorDescriptor.from_tensor(k, [tiles.keys, 1, block_dim]),
-            TensorDescriptor.from_tensor(v, [tiles.keys, 1, block_dim]),
+            describe(q, tiles.queries),
+            *(describe(x, rows) for rows in (tiles.keys, edge_keys) for x in (k, v)),
             *(out, queries.offsets, keys.offsets, scale * math.log2(math.e)),
             HEADS=heads,
             GROUP=heads // k.shape[1],
@@ -130,6 +139,7 @@ def run(
             WIDE=q.dtype == torch.float32 or q.is_cpu,  # the interpreter cannot multiply bfloat16
             QUERIES=tiles.queries,
             KEYS=tiles.keys,
+            EDGE_KEYS=edge_keys,
             BLOCK_DIM=block_dim,
             num_warps=tiles.warps,
             num_stages=tiles.stages,

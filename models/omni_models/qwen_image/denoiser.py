@@ -72,16 +72,14 @@ class Block(nn.Module):
     def forward(
         self, image: Residual, text: Residual, modulation: Tensor, packing: Packing
     ) -> tuple[Residual, Residual]:
-        config, context = self.config, self.context
-        joint = JointAttention(packing, config.num_attention_heads, config.attention_head_dim, context)
-        image_rows, text_rows = context.overlap(
-            lambda: self.image.before_attention(image, modulation[IMAGE], joint),
-            lambda: self.text.before_attention(text, modulation[TEXT], joint),
-        )
+        config = self.config
+        joint = JointAttention(packing, config.num_attention_heads, config.attention_head_dim, self.context)
+        image_rows = self.image.before_attention(image, modulation[IMAGE], joint)
+        text_rows = self.text.before_attention(text, modulation[TEXT], joint)
         joint.attend()
-        return context.overlap(
-            lambda: self.image.after_attention(image_rows, modulation[IMAGE], joint),
-            lambda: self.text.after_attention(text_rows, modulation[TEXT], joint),
+        return (
+            self.image.after_attention(image_rows, modulation[IMAGE], joint),
+            self.text.after_attention(text_rows, modulation[TEXT], joint),
         )
 
 
