@@ -12,8 +12,9 @@ from rich import progress as bars
 from . import shortcut
 from .config_file import read_config
 from .flags import messages, run_app, with_flags
+from .launch import joins_launched_ranks
 from .options import EngineOptions, RequestOptions, check_request, split_options
-from .picture_files import choose_paths, save
+from .picture_files import check_output, save
 from .results import Progress
 
 app = typer.Typer(
@@ -58,18 +59,22 @@ def generate(
 ) -> None:
     """Make pictures from a prompt."""
     options = {} if config is None else read_config(config)
-    options |= {name: value for name, value in {"model": model, **flags}.items() if value is not None}
+    flags |= {"model": model, "file": file}
+    options |= {name: value for name, value in flags.items() if value is not None}
     model_name = options.pop("model", "demo")
+    file = Path(str(options.pop("file"))) if "file" in options else None
     request = check_request(prompt, split_options(options)[1])
-    writes = os.environ.get("RANK", "0") == "0"  # under torchrun, every rank has the same pictures
-    paths = choose_paths(file, request.get("num_images_per_prompt", 1)) if writes else []
+    # Under torchrun, every rank of one engine has the same pictures.
+    writes = not joins_launched_ranks(options) or os.environ["RANK"] == "0"
+    if writes:
+        check_output(file, request.get("num_images_per_prompt", 1))
     try:
         with _progress_bar(shown=writes and messages.is_terminal) as show:
             result = shortcut.generate(prompt, model=model_name, on_progress=show, **options)
     finally:
         shortcut.close()
     if writes:
-        save(result, model_name, paths)
+        paths = save(result, model_name, file)
         stages = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in result.stage_durations.items())
         messages.print(f"seed {result.seed}; {stages}; peak memory {result.peak_memory_mb / 1024:.1f} GiB")
         print(*paths, sep="\n")

@@ -1,5 +1,6 @@
 """`--config FILE`: options from YAML, as people save it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,29 @@ from .options import Options
 SHORT_NAMES = {"tp": "tensor_parallel_size"}
 
 
+class PlainLoader(yaml.SafeLoader):
+    """Without YAML 1.1's guesses, by which `no` is false, `010` is 8, `1e1` is text and `2024-1-1` a date."""
+
+
+PlainLoader.yaml_implicit_resolvers = {}
+for _kind, _pattern in {
+    "null": "~|null|",
+    "bool": "true|false",
+    "int": r"[-+]?\d+",
+    "float": r"[-+]?(\d+\.?|\.\d)\d*(e[-+]?\d+)?",
+}.items():
+    PlainLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"(?i)({_pattern})$"), None)
+PlainLoader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
+
+
 def read_config(path: Path) -> dict[str, Any]:
-    """Options, and perhaps `model`, under their Python names."""
+    """Options, and perhaps `model` and `file`, under their Python names."""
     try:
         content = path.read_bytes()  # given bytes, PyYAML finds the encoding and skips a BOM
-        tree, values = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
+        tree, values = yaml.compose(content, PlainLoader), yaml.load(content, PlainLoader)
     except OSError as error:
         raise RequestError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise RequestError(f"{path} is not valid YAML: {error}") from None
     if tree is None or values is None:
         return {}
@@ -30,8 +46,8 @@ def read_config(path: Path) -> dict[str, Any]:
     names = [_python_name(key.value) for key, _ in tree.value]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise RequestError(f"{path} sets {repeated[0]} more than once")
-    refuse_unknown(names, ["model", *Options.__annotations__], f"key in {path}:")
-    return _python_names(values)
+    refuse_unknown(names, ["model", "file", *Options.__annotations__], f"key in {path}:")
+    return {name: value for name, value in _python_names(values).items() if value is not None}
 
 
 def _python_names(value: Any) -> Any:

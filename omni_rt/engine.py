@@ -6,9 +6,10 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Self, Unpack
 
-from omni_models.errors import EngineError, RequestError
+from omni_models.errors import RequestError
 
 from .job import Job
 from .options import EngineOptions, RequestOptions, check_request
@@ -64,8 +65,8 @@ class Engine:
         **options: Unpack[RequestOptions],
     ) -> Job:
         """Check a request and queue it. `on_progress` runs on the engine's thread, so keep it short."""
-        if on_progress is not None and not callable(on_progress):
-            raise RequestError(f"on_progress must be a function, not {on_progress!r}")
+        if on_progress is not None and (not callable(on_progress) or iscoroutinefunction(on_progress)):
+            raise RequestError(f"on_progress must be a function, and not an async one; got {on_progress!r}")
         request, notes = self._model.resolve(check_request(prompt, options))
         for note in notes:
             _warn_caller(note)
@@ -79,8 +80,7 @@ class Engine:
         **options: Unpack[RequestOptions],
     ) -> Result:
         """Submit a request and wait for it. Ctrl-C cancels it and leaves the engine usable."""
-        if self._scheduler.is_current_thread():
-            raise EngineError("generate() inside on_progress would wait for itself; use submit()")
+        self._scheduler.refuse_to_wait_for_itself()
         job = self.submit(prompt, on_progress=on_progress, **options)
         try:
             return job.result()

@@ -3,20 +3,25 @@
 import asyncio
 from collections.abc import Generator
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .results import Result
+
+if TYPE_CHECKING:
+    from .engine import Engine
 
 
 class Job:
     """Made by `Engine.submit`. Wait with `result()`, or `await` it."""
 
-    def __init__(self, future: Future[Result], engine: object) -> None:
+    def __init__(self, future: Future[Result], engine: "Engine") -> None:
         self._future = future
         self._engine = engine  # an engine closes when nothing refers to it
 
     def result(self, timeout: float | None = None) -> Result:
         """Raises the request's error, `concurrent.futures.CancelledError`, or `TimeoutError`."""
+        if timeout is None and not self.done():
+            self._engine._scheduler.refuse_to_wait_for_itself()
         return self._future.result(timeout)
 
     def done(self) -> bool:

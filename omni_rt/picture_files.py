@@ -3,7 +3,8 @@
 import json
 import os
 import tempfile
-from itertools import count
+from collections.abc import Iterator
+from itertools import count, islice
 from pathlib import Path
 
 from PIL import ExifTags, Image, PngImagePlugin
@@ -15,22 +16,34 @@ from .results import Result
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 
-def choose_paths(output: Path | None, pictures: int) -> list[Path]:
-    """Writable paths: `output`, numbered if there are several pictures, or else unused names."""
-    if output is None:
-        unused = (path for n in count(1) if not (path := Path(f"omni-rt-{n}.png")).exists())
-        paths = [next(unused) for _ in range(pictures)]
-    elif output.is_dir():
+def check_output(output: Path | None, pictures: int) -> None:
+    """Refuse now what `save` could not write later."""
+    if output is not None and output.is_dir():
         raise RequestError(f"cannot write {output}: it is a folder; name a file in it")
-    elif output.suffix.lower() not in FORMATS:
+    if output is not None and output.suffix.lower() not in FORMATS:
         raise RequestError(f"cannot write {output}: its name must end in {', '.join(FORMATS)}")
-    elif pictures == 1:
-        paths = [output]
-    else:
-        paths = [output.with_stem(f"{output.stem}-{n}") for n in range(1, pictures + 1)]
-    for path in paths:
+    for path in [next(_unused_paths())] if output is None else _numbered(output, pictures):
         _check_writable(path)
-    return paths
+
+
+def _numbered(output: Path, pictures: int) -> list[Path]:
+    if pictures == 1:
+        return [output]
+    return [output.with_stem(f"{output.stem}-{n}") for n in range(1, pictures + 1)]
+
+
+def _unused_paths() -> Iterator[Path]:
+    return (path for n in count(1) if not os.path.lexists(path := Path(f"omni-rt-{n}.png")))
+
+
+def _claimed_paths() -> Iterator[Path]:
+    """Unused names, each created as it is given out, so that two runs never take the same one."""
+    for path in _unused_paths():
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        yield path
 
 
 def _check_writable(path: Path) -> None:
@@ -42,7 +55,10 @@ def _check_writable(path: Path) -> None:
         raise RequestError(f"cannot write {path}: {error.strerror}") from None
 
 
-def save(result: Result, model: str, paths: list[Path]) -> None:
+def save(result: Result, model: str, output: Path | None) -> list[Path]:
+    """Write to `output`, numbered if there are several pictures, or else to unused names."""
+    pictures = len(result.images)
+    paths = list(islice(_claimed_paths(), pictures)) if output is None else _numbered(output, pictures)
     for index, (image, path) in enumerate(zip(result.images, paths, strict=True)):
         # Each file gets the options that make that one picture again.
         settings = {"model": model, **result.request, "seed": result.seed + index, "num_images_per_prompt": 1}
@@ -53,6 +69,7 @@ def save(result: Result, model: str, paths: list[Path]) -> None:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+    return paths
 
 
 def _write(image: Image.Image, path: Path, kind: str, settings: dict[str, object]) -> None:

@@ -1,6 +1,7 @@
 """Everything that can be settled, and refused, before any weights load."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from omni_kernels.attention import BACKENDS, choose_backend
+from omni_models.checkpoint.loading import require_room
 from omni_models.context import Layout
 from omni_models.errors import RequestError
 from omni_models.model import Model
@@ -15,12 +17,8 @@ from omni_models.registry import open_model
 from omni_models.validation import refuse_unknown
 from omni_platforms import choose_devices, platform_of
 
+from .launch import PARALLEL_SIZES, RollCall, joins_launched_ranks, launched_ranks
 from .options import check_engine_options
-
-
-def launched_ranks() -> int:
-    """How many processes torchrun started for this program; 1 without it."""
-    return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "LOCAL_WORLD_SIZE"} <= os.environ.keys() else 1
 
 
 def _devices(wanted: str | None, ranks: int) -> list[torch.device]:
@@ -45,13 +43,21 @@ class Plan:
 
     @classmethod
     def make(cls, model: object, given: Mapping[str, Any]) -> "Plan":
+        try:
+            return cls._make(model, given)
+        except Exception as error:
+            if joins_launched_ranks(given):
+                RollCall().report_failure(error)  # or the other ranks would wait for this one
+            raise
+
+    @classmethod
+    def _make(cls, model: object, given: Mapping[str, Any]) -> "Plan":
         if not isinstance(model, str | os.PathLike):
             raise RequestError(f"model must be a hub id, a folder or 'demo', not {model!r}")
         options = check_engine_options(given)
         if (backend := options.get("attention_backend")) is not None:
             refuse_unknown([backend], BACKENDS, "attention_backend")
-        sizes = ("tensor_parallel_size", "ulysses_degree", "cfg_parallel_size")
-        layout = Layout(*(options.get(size, 1) for size in sizes))
+        layout = Layout(*(options.get(size, 1) for size in PARALLEL_SIZES))
         name = model if isinstance(model, str) else os.path.abspath(model)  # noqa: PTH100 (never "demo")
         opened = open_model(name, options.get("revision"), options.get("load_format") == "dummy")
         opened.check_layout(layout)
@@ -63,6 +69,13 @@ class Plan:
             getattr(torch, options["dtype"]) if "dtype" in options else platform_of(devices[0]).default_dtype
         )
         return cls(opened, layout, devices, dtype, backend)
+
+    def check_weights(self) -> None:
+        """Before several ranks load: see that each device could hold its ranks, then download and check."""
+        size = self.model.parameters_a_rank(self.layout) * self.dtype.itemsize
+        for device, ranks in Counter(self.devices).items():
+            require_room(self.model.checkpoint, size * ranks, device, platform_of(device).total_memory())
+        self.model.check_weights()
 
     def choose_attention(self, device: torch.device) -> str:
         """Tries the backends on the device, so it is left to the process that will use it."""

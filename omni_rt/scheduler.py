@@ -41,14 +41,18 @@ class Scheduler:
         self._may_be_stuck = False
         self._thread = threading.Thread(target=self._serve, name="omni_rt engine", daemon=True)
         self._thread.start()
-        runner.on_silence(self._give_up)
+        runner.on_silence(self._give_up, is_busy=lambda: bool(self._queue))
 
     @property
     def stopped(self) -> bool:
         return self._refusal is not None
 
-    def is_current_thread(self) -> bool:
+    def _is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
+
+    def refuse_to_wait_for_itself(self) -> None:
+        if self._is_current_thread():
+            raise EngineError("on_progress cannot wait for its own engine; submit() there, and wait outside")
 
     def submit(self, request: "Request", on_progress: Callable[[Progress], object] | None) -> Future[Result]:
         entry = _Entry(request, on_progress, Future())
@@ -63,7 +67,7 @@ class Scheduler:
         for entry in self._stop("the engine is closed"):
             entry.future.cancel()
         self._runner.interrupt()
-        while self._thread.is_alive() and not (self.is_current_thread() or self._may_be_stuck):
+        while self._thread.is_alive() and not (self._is_current_thread() or self._may_be_stuck):
             self._thread.join(0.1)
 
     def _stop(self, refusal: str) -> list[_Entry]:

@@ -28,6 +28,8 @@ def generate(
     engine_options, request_options = split_options(options)
     key = (model, check_engine_options(engine_options))
     request = check_request(prompt, request_options)
+    if kept := _kept:
+        kept[1]._scheduler.refuse_to_wait_for_itself()
     with _lock:  # held to the end, or a call for another model would close this one's engine under it
         if _kept is None or _kept[0] != key or _kept[1].closed:
             from .plan import Plan

@@ -13,7 +13,7 @@ import typer
 from diffusers import AutoencoderKLQwenImage, FlowMatchEulerDiscreteScheduler, QwenImagePipeline
 
 from autoencoder import skip_time, train_autoencoder
-from denoiser import SHIFT, train_denoiser
+from denoiser import SHIFT, TURNS, train_denoiser
 from omni_models.qwen_image.template import byte_tokenizer
 from omni_platforms import choose_devices
 from scenes import COLOURS, SHAPES, vocabulary
@@ -21,6 +21,7 @@ from scenes import COLOURS, SHAPES, vocabulary
 CARD = {
     "defaults": {"height": 256, "width": 256, "num_inference_steps": 16, "guidance_scale": 2.0},
     "words": vocabulary(),
+    "sizes": [(width, height) for height, width in dict.fromkeys(TURNS)],
     "world": (
         f"It draws one shape ({', '.join(SHAPES)}) on a plain background, in {', '.join(COLOURS)}; the shape "
         "can be small or large, and at the left, right, top, bottom or a corner. Try 'a small red circle at "
@@ -61,7 +62,7 @@ def main(
     # As published: a vocabulary and its merges, and no tokenizer.json.
     tokenizer.backend_tokenizer.model.save(str(folder / "tokenizer"))
     (folder / "tokenizer" / "tokenizer.json").unlink()
-    (folder / "card.json").write_text(json.dumps(CARD, indent=1) + "\n")
+    (folder / "card.json").write_text(json.dumps(CARD) + "\n")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from omni_models.context import Context
 from omni_models.errors import RequestError
 from omni_platforms import platform_of
 from omni_rt.flags import run_app, with_flags
+from omni_rt.launch import launched_ranks
 from omni_rt.options import EngineOptions
 from omni_rt.plan import Plan
 
@@ -30,6 +31,8 @@ class Setup:
     def __init__(
         self, command: str, model: str, sides: list[int] | None, json: Path | None, options: dict[str, Any]
     ) -> None:
+        if launched_ranks() > 1:
+            raise RequestError("run the benchmark without torchrun: it starts its own workers")
         plan = Plan.make(model, options)
         if plan.layout.ranks > 1 and command not in ("model", "parity"):
             raise RequestError(f"`{command}` measures one device, so it takes no parallel sizes")

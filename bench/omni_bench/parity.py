@@ -62,6 +62,7 @@ def rounding_errors(checkpoint: Checkpoint, grid: tuple[int, int], context: Cont
     return rows
 
 
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # or float32 convolutions keep 10 bits
 def _compare_pictures(checkpoint: Checkpoint, prompt: str, options: dict[str, Any], context: Context) -> Row:
     result = omni_rt.generate(prompt, **options, seed=0)
     omni_rt.close()

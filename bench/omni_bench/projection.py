@@ -28,7 +28,8 @@ class CountingGroup(Group):
     """Rank 0 of a group whose peers are imagined. Counts what it would send, by ring algorithms."""
 
     def __init__(self, size: int, traffic: Traffic) -> None:
-        self.size, self._traffic = size, traffic
+        super().__init__(0, size)
+        self._traffic = traffic
 
     def _count(self, x: Tensor, copies: float) -> None:
         self._traffic.calls += 1

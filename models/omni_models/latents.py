@@ -9,7 +9,8 @@ from .errors import NonFiniteError
 
 def draw_noise(seed: int, channels: int, height: int, width: int) -> Tensor:
     """On the CPU in float32, so that a seed means the same on every device and rank."""
-    return torch.randn(channels, height, width, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(channels, height, width, generator=generator, dtype=torch.float32)
 
 
 def to_patches(grid: Tensor, patch: int) -> Tensor:

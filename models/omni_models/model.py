@@ -3,15 +3,19 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, ClassVar, Protocol
 
 from PIL.Image import Image
+from pydantic import ConfigDict, PositiveInt, with_config
+from typing_extensions import TypedDict
 
-from .checkpoint.loading import Component, load, open_checked
+from omni_platforms.collectives import Group
+
+from .checkpoint.loading import Component, count_parameters, load, open_checked
 from .checkpoint.source import Checkpoint
-from .context import Context, Layout
+from .context import Context, Groups, Layout
 from .errors import RequestError
 
 LONGEST_SIDE = 4096
@@ -53,26 +57,39 @@ class Pipeline(Protocol):
     def run(self, request: Request) -> Generator[Step, None, Output]: ...
 
 
+@with_config(ConfigDict(extra="forbid"))
+class Defaults(TypedDict, total=False):
+    height: int
+    width: int
+    num_inference_steps: PositiveInt
+    guidance_scale: float
+
+
 @dataclass(frozen=True)
 class Card:
-    """The optional `card.json`, by which a small model states its own defaults and the words it knows."""
+    """The optional `card.json`, by which a small model states its defaults and what it was trained on."""
 
-    defaults: dict[str, Any] = field(default_factory=dict)
+    defaults: Defaults = field(default_factory=Defaults)
     words: frozenset[str] = frozenset()
+    sizes: tuple[tuple[int, int], ...] = ()  # width, height
     world: str = ""
 
-    def notes_on(self, prompt: str) -> list[str]:
+    def notes_on(self, prompt: str, size: tuple[int, int]) -> list[str]:
+        notes = []
         words = "".join(letter if letter.isalnum() else " " for letter in prompt.lower()).split()
         unknown = [word for word in dict.fromkeys(words) if word not in self.words]
-        if not self.words or not unknown:
-            return []
-        return [f"this model does not know {', '.join(map(repr, unknown[:5]))}. {self.world}"]
+        if self.words and unknown:
+            notes.append(f"this model does not know {', '.join(map(repr, unknown[:5]))}. {self.world}")
+        if self.sizes and size not in self.sizes:
+            known = ", ".join(f"{width}x{height}" for width, height in self.sizes)
+            notes.append(f"this model does not know the size {size[0]}x{size[1]}; it draws well at {known}")
+        return notes
 
 
 class Model(ABC):
     """A checkpoint whose small files have been read: enough to judge a request before any weights load."""
 
-    defaults: ClassVar[dict[str, Any]]
+    defaults: ClassVar[Defaults]
     side_multiple: int
     head_dim: int
 
@@ -96,6 +113,10 @@ class Model(ABC):
         load(self.checkpoint, components, context)
         return pipeline
 
+    def parameters_a_rank(self, layout: Layout) -> int:
+        groups = Groups.connect(layout, lambda partition: Group(size=len(partition[0])))
+        return count_parameters(self.build(replace(Context.on_host(), groups=groups))[1])
+
     def check_weights(self) -> None:
         """Download the weights if need be, and check their names and shapes without reading them."""
         _, components = self.build(Context.on_host())
@@ -117,7 +138,7 @@ class Model(ABC):
         """Decide what well-typed `options` leave unset. Also returns notes for the user."""
         chosen: dict[str, Any] = {"negative_prompt": None, "num_images_per_prompt": 1, "extra_args": {}}
         chosen |= {"seed": secrets.randbelow(2**32), **self.defaults, **self.card.defaults, **options}
-        notes = self.card.notes_on(chosen["prompt"])
+        notes = []
         for side in ("height", "width"):
             asked = chosen[side]
             if not self.side_multiple <= asked <= LONGEST_SIDE:
@@ -132,4 +153,5 @@ class Model(ABC):
                 f"width x height is {chosen['width']}x{chosen['height']}, "
                 f"past the limit of {MOST_PIXELS:,} pixels (2048x2048)"
             )
+        notes += self.card.notes_on(chosen["prompt"], (chosen["width"], chosen["height"]))
         return self.finish(Request(**chosen)), notes

@@ -1,5 +1,6 @@
 """From what a user calls a model to the family that runs it."""
 
+import os
 from pathlib import Path
 
 from .checkpoint.dummy import DummyCheckpoint
@@ -22,8 +23,8 @@ def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
         found: Checkpoint = DummyCheckpoint(name, PUBLISHED[name])
     elif name == "demo":
         found = FolderCheckpoint(name, DEMO_FOLDER)
-    elif name and Path(name).expanduser().exists():
-        found = FolderCheckpoint(name, Path(name).expanduser())
+    elif os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (Path's can raise)
+        found = FolderCheckpoint(name, Path(path))
     else:
         return HubCheckpoint(name, revision)
     if revision is not None:

@@ -30,8 +30,8 @@ class Runner(ABC):
         """Whether any rank's scheduler passed True. Only torchrun has more than one."""
         return flag
 
-    def on_silence(self, give_up: Callable[[str], None]) -> None:
-        """Call `give_up`, from any thread, if a rank is lost in a way that `run` would never notice."""
+    def on_silence(self, give_up: Callable[[str], None], is_busy: Callable[[], bool]) -> None:
+        """Call `give_up`, from any thread, if a rank is lost in a way that `run` would not notice."""
         return None
 
     def interrupt(self) -> None:

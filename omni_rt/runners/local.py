@@ -32,8 +32,13 @@ class LocalRunner(Runner):
             if plan.layout.ranks > 1:
                 join = partial(DistributedGroup, backend=choose_collective_backend(self._platform))
                 self._groups = Groups.connect(plan.layout, join)
-            with torch.inference_mode(False):
-                self._pipeline = plan.model.load(Context(self._platform, plan.dtype, backend, self._groups))
+            context = Context(self._platform, plan.dtype, backend, self._groups)
+            try:
+                with torch.inference_mode(False):
+                    self._pipeline = plan.model.load(context)
+            except BaseException:
+                self._groups.close()
+                raise
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

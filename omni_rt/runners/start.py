@@ -1,6 +1,7 @@
 """Which runner a plan needs."""
 
-from ..plan import Plan, launched_ranks
+from ..launch import launched_ranks
+from ..plan import Plan
 from . import Runner
 from .local import LocalRunner
 from .torchrun import TorchrunRunner

@@ -5,80 +5,91 @@ Every copy of the program submits the same requests in the same order, and every
 
 import json
 import os
-import threading
-import time
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from omni_models.errors import RequestError
+from omni_models.context import Layout
+from omni_models.errors import EngineError, RequestError
 from omni_models.model import Request
 from omni_platforms import platform_of
 from omni_platforms.collectives import HOST_BACKEND, HOST_LOOPBACK, DistributedGroup
 
-from ..plan import Plan, launched_ranks
+from ..launch import RollCall, launched_ranks
+from ..plan import Plan
 from ..results import Progress, Result
 from . import Broken
+from .heartbeat import Heartbeat
 from .local import LocalRunner
 
-BEAT_SECONDS = 0.5
-SILENCE_SECONDS = 7.0
+
+class World:
+    """torch's one default process group: made for the first engine that lacks it, and gone with the last."""
+
+    _engines = 0
+
+    @classmethod
+    @contextmanager
+    def joined(cls, roll_call: RollCall) -> Iterator[None]:
+        if dist.is_initialized() and not cls._engines:  # the program's own
+            yield
+            return
+        if not cls._engines:
+            dist.init_process_group(
+                HOST_BACKEND, store=roll_call.store, rank=roll_call.rank, world_size=roll_call.ranks
+            )
+        cls._engines += 1
+        try:
+            yield
+        finally:
+            cls._engines -= 1
+            if not cls._engines and dist.is_initialized():
+                dist.destroy_process_group()
 
 
-class Heartbeat:
-    """Each rank counts up in torchrun's store. A device collective never notices that a peer is gone."""
-
-    def __init__(self, name: str, rank: int, ranks: int) -> None:
-        self._keys, self._rank = [f"omni_rt/{name}/{peer}" for peer in range(ranks)], rank
-        self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        self._stop = threading.Event()
-
-    def start(self, give_up: Callable[[str], None]) -> None:
-        store = dist.TCPStore(*self._address, timeout=timedelta(seconds=SILENCE_SECONDS))
-        self._thread = threading.Thread(target=self._beat, args=(store, give_up), daemon=True)
-        self._thread.start()
-
-    def _beat(self, store: dist.Store, give_up: Callable[[str], None]) -> None:
-        heard: dict[int, tuple[int, float]] = {}
-        while not self._stop.wait(BEAT_SECONDS):
-            for peer, key in enumerate(self._keys):
-                try:
-                    count = store.add(key, int(peer == self._rank))
-                except RuntimeError:
-                    return give_up("torchrun's store no longer answers")
-                if peer not in heard or count != heard[peer][0]:
-                    heard[peer] = count, time.monotonic()
-                elif time.monotonic() - heard[peer][1] > SILENCE_SECONDS:
-                    return give_up(f"rank {peer} has been silent for {SILENCE_SECONDS:.0f} s")
-        return None
-
-    def stop(self) -> None:
-        self._stop.set()
-        self._thread.join(SILENCE_SECONDS)
-
-
-def _join_job(plan: Plan, local_rank: int) -> None:
-    if len(plan.devices) == launched_ranks():  # one machine: nothing needs to listen beyond it
-        platform = platform_of(plan.devices[local_rank])
-        for name, value in {**HOST_LOOPBACK, **platform.rank_environment(local_rank, plan.devices)}.items():
-            os.environ.setdefault(name, value)
-    if not dist.is_initialized():
-        # Kept for later engines: torchrun's store cannot serve a second start.
-        dist.init_process_group(HOST_BACKEND)
+def _answer_roll_call(plan: Plan, device: torch.device) -> RollCall:
+    roll_call = RollCall()
+    try:
+        attention = plan.choose_attention(device)
+        plan.check_weights()
+    except BaseException as error:
+        roll_call.report_failure(error)
+        raise
+    size = plan.model.parameters_a_rank(Layout())
+    roll_call.agree_on(
+        {"parameters": size, **plan.layout._asdict(), "dtype": str(plan.dtype), "attention": attention}
+    )
+    return roll_call
 
 
 class TorchrunRunner(LocalRunner):
     def __init__(self, plan: Plan) -> None:
         local_rank = int(os.environ["LOCAL_RANK"])
-        _join_job(plan, local_rank)
-        self._hosts = DistributedGroup([list(range(plan.layout.ranks))], HOST_BACKEND)
-        super().__init__(plan, plan.devices[local_rank])
-        name = self._share(time.time_ns())[0][0]  # also waits until every rank has loaded
-        self._heartbeat = Heartbeat(str(name), self._hosts.rank, self._hosts.size)
+        device = plan.devices[local_rank]
+        self._roll_call = _answer_roll_call(plan, device)
+        if len(plan.devices) == launched_ranks():  # one machine: nothing needs to listen beyond it
+            own = platform_of(device).rank_environment(local_rank, plan.devices)
+            for name, value in {**HOST_LOOPBACK, **own}.items():
+                os.environ.setdefault(name, value)
+        with ExitStack() as undo:
+            undo.enter_context(World.joined(self._roll_call))
+            self._hosts = undo.enter_context(
+                closing(DistributedGroup([list(range(plan.layout.ranks))], HOST_BACKEND))
+            )
+            try:
+                super().__init__(plan, device)
+            except Exception:
+                with suppress(Broken):
+                    self.any_rank(True)
+                raise
+            undo.callback(super().close)
+            if self.any_rank(False):
+                raise EngineError("another rank failed while loading")
+            self._undo = undo.pop_all()
 
     def _share(self, *numbers: int) -> list[list[int]]:
         try:
@@ -96,10 +107,8 @@ class TorchrunRunner(LocalRunner):
     def any_rank(self, flag: bool) -> bool:
         return any(shared for (shared,) in self._share(int(flag)))
 
-    def on_silence(self, give_up: Callable[[str], None]) -> None:
-        self._heartbeat.start(give_up)
+    def on_silence(self, give_up: Callable[[str], None], is_busy: Callable[[], bool]) -> None:
+        self._undo.callback(Heartbeat(self._roll_call, give_up, is_busy).stop)
 
     def close(self) -> None:
-        self._heartbeat.stop()
-        super().close()
-        self._hosts.close()
+        self._undo.close()

@@ -9,7 +9,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Generator
+import threading
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing.connection import Connection, Pipe, wait
@@ -34,9 +35,10 @@ ERRORS = {
 
 class WorkerRunner(Runner):
     def __init__(self, plan: Plan) -> None:
-        plan.model.check_weights()  # one download for all, and a bad checkpoint starts no process
+        plan.check_weights()  # one download for all, and a bad checkpoint starts no process
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
+        self._ending = threading.Event()
         self._rendezvous = tempfile.mkdtemp(prefix="omni_rt-")
         try:
             for rank in range(plan.layout.ranks):
@@ -59,8 +61,9 @@ class WorkerRunner(Runner):
     def _spawn(self, rank: int, plan: Plan) -> None:
         ours, theirs = Pipe()
         self._connections.append(ours)
-        defaults = platform_of(plan.devices[rank]).rank_environment(rank, plan.devices)
-        environment = {**HOST_LOOPBACK, **defaults, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        own = platform_of(plan.devices[rank]).rank_environment(rank, plan.devices)
+        path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))
+        environment = {**os.environ, **HOST_LOOPBACK, **own, "PYTHONPATH": path}
         arguments = map(str, (rank, theirs.fileno(), os.getpid(), self._rendezvous))
         with theirs:
             # A fresh interpreter never re-runs the caller's script; a session of its own never sees Ctrl-C.
@@ -118,7 +121,16 @@ class WorkerRunner(Runner):
     def _preview(self) -> Image:
         return self._ask("preview", ranks=1)[0]["images"][0]
 
+    def on_silence(self, give_up: Callable[[str], None], is_busy: Callable[[], bool]) -> None:
+        def watch() -> None:
+            while not self._ending.wait(0.5):
+                if not is_busy() and (death := self._first_death()) and not self._ending.is_set():
+                    give_up(death)
+
+        threading.Thread(target=watch, name="omni_rt workers", daemon=True).start()
+
     def interrupt(self) -> None:
+        self._ending.set()
         for process in self._processes:
             process.kill()  # workers hold nothing worth saving, and a collective hears nothing else
 

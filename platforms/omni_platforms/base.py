@@ -58,8 +58,11 @@ class Platform(ABC):
     def why_no_triton(self) -> str | None: ...
 
     @abstractmethod
+    def total_memory(self) -> int: ...
+
     def free_memory(self) -> int:
         """An upper bound on the bytes that can still be allocated."""
+        return self.total_memory()
 
     @abstractmethod
     def peak_memory(self) -> int:

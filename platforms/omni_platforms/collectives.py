@@ -17,9 +17,11 @@ HOST_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "l
 class Group:
     """Ranks that work together. This base is the group of one, where nothing needs to move."""
 
-    rank = 0
-    size = 1
     recordable = True  # whether a device graph can hold its collectives
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        """With another size, it serves only to work out that rank's shapes."""
+        self.rank, self.size = rank, size
 
     def sum(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x`, which may be overwritten."""
@@ -46,7 +48,7 @@ class DistributedGroup(Group):
         """Join this rank's part of `partition`. Every rank of the job must make the same call."""
         handle, _ = dist.new_subgroups_by_enumeration(partition, backend=backend)
         self.handle = cast(dist.ProcessGroup, handle)
-        self.rank, self.size = dist.get_rank(self.handle), dist.get_world_size(self.handle)
+        super().__init__(dist.get_rank(self.handle), dist.get_world_size(self.handle))
         self.recordable = backend != HOST_BACKEND
 
     def sum(self, x: Tensor) -> Tensor:

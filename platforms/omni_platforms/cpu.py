@@ -38,7 +38,7 @@ class Cpu(Platform):
             return "on a CPU, Triton runs only in its slow interpreter (TRITON_INTERPRET=1)"
         return None if find_spec("triton") else "triton is not installed"
 
-    def free_memory(self) -> int:
+    def total_memory(self) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def peak_memory(self) -> int:

@@ -1,7 +1,8 @@
 """NVIDIA GPUs."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -13,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .base import AttentionTiles, Platform, Recorder, T
 
 AMPERE, HOPPER = 8, 9
+_SDPA_FLAGS = threading.RLock()  # they are process-wide: two engines could restore them out of order
 
 
 class Cuda(Platform):
@@ -48,6 +50,9 @@ class Cuda(Platform):
         if self._properties.major < AMPERE:
             return "Triton needs compute capability 8.0 or later"
         return None if self._has_triton else "triton is not installed"
+
+    def total_memory(self) -> int:
+        return self._properties.total_memory
 
     def free_memory(self) -> int:
         self.release_memory()
@@ -88,9 +93,12 @@ class Cuda(Platform):
     def activated(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device)
 
-    def varying_shapes(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def varying_shapes(self) -> Iterator[None]:
         # cuDNN, the default on Hopper, plans each new sequence length for about 40 ms.
-        return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+        backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        with _SDPA_FLAGS, sdpa_kernel(backends):
+            yield
 
     def fence(self) -> Callable[[], None]:
         return torch.cuda.current_stream(self.device).record_event().synchronize

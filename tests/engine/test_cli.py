@@ -49,6 +49,16 @@ def test_the_default_name_overwrites_nothing(run, tiny, tmp_path):
     assert (tmp_path / "omni-rt-1.png").read_text() == "mine"
 
 
+def test_a_name_taken_during_the_run_is_left_alone(run, tiny, tmp_path, monkeypatch):
+    close = cli.shortcut.close
+    monkeypatch.setattr(
+        cli.shortcut, "close", lambda: (close(), (tmp_path / "omni-rt-1.png").write_text("mine"))
+    )
+    monkeypatch.setenv("RANK", "1")  # without torchrun it means nothing
+    assert run("generate", "x", "--model", tiny, *SMALL_FLAGS)[:2] == (0, "omni-rt-2.png\n")
+    assert (tmp_path / "omni-rt-1.png").read_text() == "mine"
+
+
 def test_a_failed_write_spares_the_old_file(run, tiny, tmp_path, monkeypatch):
     def disk_full(image, path, *arguments, **options):
         path.write_text("half")
@@ -79,10 +89,18 @@ def test_bad_flags_are_one_line_before_any_loading(run, tiny, flags, message, mo
 
 
 def test_a_flag_beats_the_config_file(run, tiny, tmp_path):
-    (tmp_path / "c.yaml").write_text(f"model: {tiny}\ntensor-parallel-size: 3\nseed: 7\n")
+    (tmp_path / "c.yaml").write_text(f"model: {tiny}\ntensor-parallel-size: 3\nseed: 7\nfile: c.png\n")
     assert "cannot be split" in run("generate", "x", "--config", "c.yaml")[2]
     code, _, err = run("generate", "x", "--config", "c.yaml", "--tp", 1, *SMALL_FLAGS)
-    assert code == 0 and "seed 7;" in err
+    assert code == 0 and "seed 7;" in err and (tmp_path / "c.png").exists()
+
+
+def test_config_values_mean_what_they_look_like(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "seed: 010\nguidance_scale: 1e1\nnegative_prompt: no\nrevision: 2024-13-45\nmodel:"
+    )
+    expected = {"seed": 10, "guidance_scale": 10.0, "negative_prompt": "no", "revision": "2024-13-45"}
+    assert read_config(tmp_path / "c.yaml") == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

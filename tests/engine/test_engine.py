@@ -91,6 +91,7 @@ def test_jobs_can_be_awaited_and_come_from_many_threads(engine):
         (lambda engine: 1 / 0, ZeroDivisionError),
         (lambda engine: sys.exit(), SystemExit),
         (lambda engine: engine.generate("x"), omni_rt.EngineError),
+        (lambda engine: engine.submit("x", **SMALL).result(), omni_rt.EngineError),
     ],
 )
 def test_a_failing_callback_fails_only_its_request(engine, callback, error):
@@ -141,6 +142,31 @@ def test_generate_keeps_its_engine_until_the_options_change(tiny, engine, monkey
     assert_same_picture(result.images[0], engine.generate("x", **SMALL).images[0])
 
 
+def test_generate_inside_its_own_callback_raises(tiny):
+    with pytest.raises(omni_rt.EngineError, match="cannot wait for its own engine"):
+        omni_rt.generate("x", model=tiny, **SMALL, on_progress=lambda progress: omni_rt.generate("y"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_torchs_default_dtype_changes_nothing(tiny, engine, dtype):
+    expected = engine.generate("x", **SMALL).images
+    torch.set_default_dtype(dtype)
+    try:
+        with omni_rt.Engine(tiny, device="cpu") as other:
+            assert other.generate("x", **SMALL).images == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_overflow_ends_a_request_after_its_first_picture(engine):
+    reports = []
+    with pytest.raises(omni_rt.EngineError, match="NaN"):
+        engine.generate(
+            "x", **SMALL, guidance_scale=1e300, num_images_per_prompt=4, on_progress=reports.append
+        )
+    assert (reports[-1].step, reports[-1].total) == (3, 12)
+
+
 def test_a_size_is_rounded_with_a_warning_that_points_at_the_caller(engine):
     with pytest.warns(UserWarning, match="height 50 is not a multiple of 16; using 48") as caught:
         assert engine.generate("x", **SMALL | {"height": 50}).images[0].size == (80, 48)
@@ -177,6 +203,7 @@ def test_numpy_numbers_and_the_longest_prompt_are_accepted(engine):
         ({"extra_args": {"flowshift": 3}}, "did you mean 'flow_shift'"),
         ({"extra_args": {"flow_shift": "3"}}, "extra_args.flow_shift"),
         ({"on_progress": 3}, "on_progress must be a function"),
+        ({"on_progress": asyncio.sleep}, "not an async one"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

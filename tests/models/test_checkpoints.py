@@ -118,10 +118,25 @@ def test_non_finite_values_raise_instead_of_making_a_black_picture(copy, part, n
         engine.generate("x", **SMALL)
 
 
-def test_weights_that_cannot_fit_are_refused_before_loading(monkeypatch):
-    monkeypatch.setattr("omni_platforms.cpu.Cpu.free_memory", lambda self: 2**30)
-    with pytest.raises(omni_rt.EngineError, match=r"needs 102\.\d GiB on cpu .* 1\.0 GiB is free"):
-        omni_rt.Engine("Qwen/Qwen-Image", load_format="dummy", device="cpu")
+@pytest.mark.parametrize(("ranks", "needs"), [(1, "102"), (2, "180")])
+def test_weights_that_cannot_fit_are_refused_before_any_download(monkeypatch, ranks, needs):
+    monkeypatch.setattr("omni_platforms.cpu.Cpu.total_memory", lambda self: 2**30)
+    monkeypatch.delattr("omni_models.checkpoint.loading.open_checked")
+    monkeypatch.delattr("omni_models.model.open_checked")
+    with pytest.raises(omni_rt.EngineError, match=rf"needs {needs}\.\d GiB on cpu .* 1\.0 GiB is free"):
+        omni_rt.Engine("Qwen/Qwen-Image", load_format="dummy", device="cpu", cfg_parallel_size=ranks)
+
+
+def test_a_card_with_an_unknown_default_is_refused(copy):
+    (copy / "card.json").write_text('{"defaults": {"steps": 4}}')
+    with pytest.raises(omni_rt.CheckpointError, match=r"defaults\.steps"):
+        omni_rt.Engine(copy)
+
+
+@pytest.mark.parametrize("name", ["~no such user/x", "x" * 300], ids=["home", "long"])
+def test_names_that_no_path_can_have(name):
+    with pytest.raises(omni_rt.CheckpointError, match="not an existing folder"):
+        omni_rt.Engine(name)
 
 
 def test_paths_that_are_not_models(tmp_path):

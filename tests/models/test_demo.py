@@ -45,5 +45,10 @@ def test_words_outside_its_world_get_a_note(demo):
         demo.generate("a red cat on a sofa", num_inference_steps=1)
 
 
+def test_a_size_it_was_not_trained_at_gets_a_note(demo):
+    with pytest.warns(UserWarning, match="the size 64x256; it draws well at 256x256, 320x192, 192x320"):
+        demo.generate("a red circle", width=64, num_inference_steps=1)
+
+
 def test_it_is_at_most_8_mb():
     assert sum(file.stat().st_size for file in DEMO_FOLDER.rglob("*") if file.is_file()) <= 8_000_000

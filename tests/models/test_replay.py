@@ -36,15 +36,16 @@ def test_recordings_are_keyed_by_shape_and_bounded():
     assert platform.recorded == MOST_RECORDINGS + 2
 
 
-def test_prompts_in_one_bucket_share_a_recording(tiny, monkeypatch):
+def test_prompts_in_one_bucket_share_a_recording(tiny, engine, monkeypatch):
+    plain = {length: engine.generate("7" * length, **SMALL).images for length in (1, 9, 21)}
     platform = RecordingCpu()
     monkeypatch.setattr("omni_rt.runners.local.platform_of", lambda device: platform)
     monkeypatch.setattr(BACKENDS["sdpa"], "RECORDABLE", True)
-    with omni_rt.Engine(tiny, device="cpu") as engine:
-        for length in (1, 9, 21):
-            engine.generate("7" * length, **SMALL)
+    with omni_rt.Engine(tiny, device="cpu") as replaying:
+        for length, expected in plain.items():
+            assert replaying.generate("7" * length, **SMALL).images == expected
         assert platform.recorded == 1
-        engine.generate("7" * 22, **SMALL)
+        replaying.generate("7" * 22, **SMALL)
         assert platform.recorded == 2
 
 

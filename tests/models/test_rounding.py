@@ -19,19 +19,22 @@ SMALL = {
 }
 
 
-@pytest.fixture
-def wild_weights(monkeypatch):
-    """Like trained weights: a few residual channels near 1e8, and attention logits near 1e4."""
+@pytest.fixture(params=["residuals", "logits"])
+def wild_weights(request, monkeypatch):
+    """Like trained weights: a few residual channels near 1e8, or attention logits near 1e4.
+
+    One at a time, because such residuals would hide whatever attention did.
+    """
     tame = dummy.random_tensor
 
     def wild(name, shape, device):
         tensor = tame(name, shape, device)
+        if request.param == "logits":
+            return tensor * 50 if ".attn.norm_" in name else tensor
         if name == "txt_in.bias":
             tensor[[3, 77]] = 1e8
         elif name.endswith("img_mlp.net.2.bias"):
             tensor[[5, 40, 99]] = -1e8
-        elif ".attn.norm_" in name:
-            tensor *= 50
         return tensor
 
     monkeypatch.setattr(dummy, "random_tensor", wild)
@@ -52,7 +55,14 @@ def test_small_blocks():
 
 
 def test_a_small_wild_block(wild_weights):
-    assert_as_close_as_diffusers(SMALL | {"num_layers": 1}, (5, 7), torch.device("cpu"), "sdpa")
+    assert_as_close_as_diffusers(SMALL | {"num_layers": 1}, (21, 33), torch.device("cpu"), "sdpa")
+
+
+@pytest.mark.parametrize("wild_weights", ["logits"], indirect=True)
+def test_the_wild_block_would_show_broken_attention(wild_weights, monkeypatch):
+    monkeypatch.setattr("omni_models.layers.joint_attention.attention", lambda q, *_, **__: 0 * q)
+    with pytest.raises(AssertionError):
+        test_a_small_wild_block(wild_weights)
 
 
 @pytest.mark.gpu

@@ -13,8 +13,7 @@ from omni_platforms.collectives import Group
 
 
 def as_rank(rank, size):
-    group = Group()
-    group.rank, group.size = rank, size
+    group = Group(rank, size)
     return replace(Context.on_host(), groups=Groups(tensor=group, everyone=group))
 
 

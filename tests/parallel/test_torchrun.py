@@ -84,3 +84,45 @@ def test_a_machine_that_falls_silent_fails_the_request(tiny, tmp_path):
         assert "rank 1 has been silent" in agents[0].stdout.readline()
         assert time.monotonic() - stopped < PATIENCE
         assert_all_end([first])
+
+
+def test_a_start_that_fails_on_one_machine_fails_on_both_and_leaves_no_group(tiny, tmp_path):
+    source = f"""
+        import ctypes, os, time
+        from unittest import mock
+        import torch.distributed as dist
+        import omni_rt
+
+        def attempt(**on_rank_1):
+            options = {{"model": {str(tiny)!r}, "device": "cpu", "cfg_parallel_size": 2}}
+            try:
+                with omni_rt.Engine(**options | (on_rank_1 if second else {{}})) as engine:
+                    if second:
+                        ctypes.PyDLL(None).sleep(9)  # holds the GIL, so its heartbeat stops
+                    time.sleep(2 if second else 11)
+                    print(len(engine.generate("x", **{SMALL!r}).images), "picture")
+            except Exception as error:
+                print(type(error).__name__, error)
+            assert not dist.is_initialized()
+
+        second = os.environ["RANK"] == "1"
+        attempt(model="./absent")
+        attempt(attention_backend="flash-attn")
+        attempt(dtype="bfloat16")
+        with mock.patch("omni_models.model.load", side_effect=OSError("bad disk") if second else None):
+            attempt()
+        attempt()
+    """
+    with two_machines(tmp_path, source) as agents:
+        outputs = [agent.communicate(timeout=180) for agent in agents]
+        assert [agent.returncode for agent in agents] == [0, 0], outputs
+    expected = [
+        ("EngineError rank 1 could not start: './absent' is not", "CheckpointError './absent' is not"),
+        ("EngineError rank 1 could not start: attention backend", "RequestError attention backend"),
+        ("RequestError ranks must start alike",) * 2,
+        ("EngineError another rank failed while loading", "EngineError OSError: bad disk"),
+        ("1 picture",) * 2,
+    ]
+    for (out, _), beginnings in zip(outputs, zip(*expected, strict=True), strict=True):
+        for line, beginning in zip(out.splitlines(), beginnings, strict=True):
+            assert line.startswith(beginning)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -22,7 +23,11 @@ ENDLESS = SMALL | {"num_inference_steps": 1000, "num_images_per_prompt": 64}
 
 @pytest.fixture(scope="module")
 def split(tiny):
-    with omni_rt.Engine(tiny, device="cpu", tensor_parallel_size=2) as engine:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "absent0")  # as a cluster's image might; loopback must win
+        patch.setattr("sys.path", [*sys.path, Path("a Path, which imports ignore")])
+        engine = omni_rt.Engine(tiny, device="cpu", tensor_parallel_size=2)
+    with engine:
         yield engine
 
 
@@ -71,6 +76,15 @@ def test_a_dead_rank_fails_every_waiting_request(tiny):
         with pytest.raises(omni_rt.EngineError, match="has stopped"):
             engine.submit("x")
         assert_all_end(workers)
+
+
+def test_a_rank_that_dies_while_idle_closes_the_engine(tiny):
+    with omni_rt.Engine(tiny, device="cpu", cfg_parallel_size=2) as engine:
+        workers = workers_of(engine)
+        workers[1].kill()
+        assert_all_end(workers)
+        with pytest.raises(omni_rt.EngineError, match="has stopped: rank 1 died"):
+            engine.submit("x")
 
 
 def test_an_error_while_loading_leaves_nothing(tiny, tmp_path, monkeypatch):

@@ -84,14 +84,22 @@ def _copy(target: Tensor, tensors: Tensors, name: str, index: Index) -> int:
     return target.nbytes
 
 
-def load(checkpoint: Checkpoint, components: Sequence[Component], context: Context) -> None:
-    opened = [open_checked(checkpoint, component) for component in components]
-    size = sum(p.numel() for part in components for p in part.module.parameters()) * context.dtype.itemsize
-    if size > (free := context.platform.free_memory()):
+def count_parameters(components: Sequence[Component]) -> int:
+    return sum(parameter.numel() for component in components for parameter in component.module.parameters())
+
+
+def require_room(checkpoint: Checkpoint, size: int, device: torch.device, room: int) -> None:
+    if size > room:
         raise EngineError(
-            f"{checkpoint.name} needs {size / 2**30:.1f} GiB on {context.device} for its weights, and "
-            f"{free / 2**30:.1f} GiB is free; use a larger device, or several with tensor_parallel_size"
+            f"{checkpoint.name} needs {size / 2**30:.1f} GiB on {device} for its weights, and at most "
+            f"{room / 2**30:.1f} GiB is free; use a larger device, or several GPUs with tensor_parallel_size"
         )
+
+
+def load(checkpoint: Checkpoint, components: Sequence[Component], context: Context) -> None:
+    size = count_parameters(components) * context.dtype.itemsize
+    require_room(checkpoint, size, context.device, context.platform.free_memory())  # before any download
+    opened = [open_checked(checkpoint, component) for component in components]
     console = Console(stderr=True)
     hidden = context.groups.everyone.rank > 0 or not (console.is_terminal or console.is_jupyter)
     columns = ("loading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())

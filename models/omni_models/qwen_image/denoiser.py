@@ -114,7 +114,8 @@ class Denoiser(nn.Module):
     def modulations(self, sigmas: Sequence[float]) -> Iterator[Modulation]:
         """One for each noise level. Many are made at once, so steps never read this third of the weights."""
         layers = [stream.modulation for stream in self.modules() if isinstance(stream, Stream)]
-        for chunk in torch.tensor(sigmas, device=self.context.device).split(STEPS_MODULATED_AT_ONCE):
+        levels = torch.tensor(sigmas, dtype=torch.float32, device=self.context.device)
+        for chunk in levels.split(STEPS_MODULATED_AT_ONCE):
             features = timestep_features(1000 * chunk, TIME_FEATURES).to(self.context.dtype)
             time = F.silu(self.time_out(F.silu(self.time_in(features))))
             blocks = join_columns(

@@ -1,7 +1,7 @@
 """The Qwen-Image family: its defaults and limits, and how a checkpoint becomes a pipeline."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -11,7 +11,7 @@ from ..checkpoint.loading import Component
 from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import CheckpointError, RequestError
-from ..model import Model, Request
+from ..model import Defaults, Model, Request
 from ..validation import refuse_unknown, validate
 from . import names
 from .autoencoder import Decoder
@@ -30,6 +30,8 @@ class ExtraArgs:
 
 def _read_encoder_config(checkpoint: Checkpoint) -> Qwen2_5_VLTextConfig:
     stored = checkpoint.read_json("text_encoder/config.json")
+    if "text_config" in stored:  # the rest repeats it in an older spelling, which transformers warns about
+        stored = {"text_config": stored["text_config"]}
     try:
         return Qwen2_5_VLConfig.from_dict(stored).text_config
     except Exception as error:  # transformers raises many kinds for a bad value
@@ -37,7 +39,7 @@ def _read_encoder_config(checkpoint: Checkpoint) -> Qwen2_5_VLTextConfig:
 
 
 class QwenImage(Model):
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults: ClassVar[Defaults] = {
         "height": 1024,
         "width": 1024,
         "num_inference_steps": 50,

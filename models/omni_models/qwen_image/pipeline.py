@@ -66,6 +66,7 @@ class QwenImagePipeline:
                 latents = latents + (sigmas[step + 1] - sigmas[step]) * velocity
                 preview = partial(self.decode, latents - sigmas[step + 1] * velocity, rows)
                 yield Step("denoise", picture * steps + step + 1, count * steps, preview)
+            require_finite(latents, "latents")  # now, and not after the other pictures
             finished.append(latents)
 
         images = []
@@ -75,6 +76,5 @@ class QwenImagePipeline:
         return Output(images, {"prompt_tokens": len(prompts[0]), "image_tokens": count * rows * columns})
 
     def decode(self, latents: Tensor, rows: int) -> Image:
-        require_finite(latents, "latents")
         with self.context.platform.varying_shapes():
             return to_picture(self.decoder(from_patches(latents, rows, self.denoiser.config.patch_size)))
