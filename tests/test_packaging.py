@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -88,3 +89,15 @@ def test_flags_change_only_on_purpose():
 def test_each_example_saves_a_picture(example, tmp_path):
     python(example, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert list(tmp_path.glob("*.png"))
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+)
+def test_a_pages_links_and_python_work(page, tmp_path, monkeypatch):
+    text = page.read_text()
+    for target in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / target).exists()
+    monkeypatch.chdir(tmp_path)
+    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(snippet, {})

@@ -111,9 +111,10 @@ def run(
     peer_steps: int,
     compiled: bool,
 ) -> None:
-    floors = [floor_seconds(step, context, duration=1.0) for step in steps]
-    ours.free(context)
+    # Ours first: on a CPU, an OpenMP pool on this thread would slow the engine's.
     requests = _time_ours(options, [step.side for step in steps], denoising_steps, repeats, report)
+    ours.free(context)
+    floors = [floor_seconds(step, context, duration=1.0) for step in steps]
     ours.free(context)
     peers = (
         _time_peer(checkpoint, steps, peer_steps, compiled, context) if peer_steps else [{} for _ in steps]
