@@ -82,7 +82,7 @@ class Scheduler:
             _fail(entry.future, EngineError(refusal))
 
     def _give_up(self, cause: str) -> None:
-        self._may_be_stuck = True  # in a collective that will never finish
+        self._may_be_stuck = bool(self._queue)  # in a collective that will never finish
         self._break(cause)
 
     def _serve(self) -> None:

@@ -85,6 +85,7 @@ def test_a_rank_that_dies_while_idle_closes_the_engine(tiny):
         assert_all_end(workers)
         with pytest.raises(omni_rt.EngineError, match="has stopped: rank 1 died"):
             engine.submit("x")
+    assert not any(worker.is_running() for worker in workers), "close() must wait until they are reaped"
 
 
 def test_an_error_while_loading_leaves_nothing(tiny, tmp_path, monkeypatch):
