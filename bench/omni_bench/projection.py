@@ -1,7 +1,6 @@
 """Step times on several devices, projected from one: a rank's measured compute plus modelled traffic."""
 
 from dataclasses import dataclass, replace
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -54,7 +53,7 @@ def measure_rank(
 ) -> tuple[float, Traffic, int]:
     """Rank 0's seconds of compute and its traffic for one step, and its bytes of denoiser weights."""
     traffic = Traffic()
-    groups = Groups(*(CountingGroup(size, traffic) if size > 1 else Group() for size in layout))
+    groups = Groups.connect(layout, lambda partition: CountingGroup(len(partition[0]), traffic))
     context = replace(context, groups=groups)
     with torch.inference_mode(False):
         denoiser = ours.load_denoiser(model.checkpoint, context)
@@ -73,10 +72,9 @@ def measure_rank(
 def run(
     model: Model, step: GuidedStep, context: Context, report: Report, *, link_gb_s: float, latency_us: float
 ) -> None:
-    layouts = [Layout(*sizes) for sizes in product((1, 2, 4, 8), repeat=3)]
     rows: list[Row] = []
-    for layout in sorted(layouts, key=lambda layout: layout.ranks):
-        if layout.ranks > 8 or not model.fits(layout):
+    for layout in model.layouts(most_ranks=8):
+        if layout.ranks not in (1, 2, 4, 8):
             continue
         compute, traffic, weights = measure_rank(model, layout, step, context)
         ours.free(context)

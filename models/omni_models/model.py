@@ -123,15 +123,19 @@ class Model(ABC):
         for component in components:
             open_checked(self.checkpoint, component)
 
+    def layouts(self, most_ranks: int) -> list[Layout]:
+        """Those that fit, fewest ranks first."""
+        candidates = map(Layout._make, product(range(1, most_ranks + 1), repeat=3))
+        fitting = [layout for layout in candidates if layout.ranks <= most_ranks and self.fits(layout)]
+        return sorted(fitting, key=lambda layout: layout.ranks)
+
     def check_layout(self, layout: Layout) -> None:
         if self.fits(layout):
             return
-        candidates = map(Layout._make, product(range(1, 9), repeat=3))
-        fitting = [other for other in candidates if other.ranks <= 8 and self.fits(other)]
         raise RequestError(
             f"{self.checkpoint.name} cannot be split as (tensor_parallel_size, ulysses_degree, "
             f"cfg_parallel_size) = {tuple(layout)}. On up to 8 ranks it takes "
-            + ", ".join(str(tuple(other)) for other in sorted(fitting, key=lambda other: other.ranks))
+            + ", ".join(str(tuple(other)) for other in self.layouts(most_ranks=8))
         )
 
     def resolve(self, options: Mapping[str, Any]) -> tuple[Request, list[str]]:
