@@ -29,6 +29,7 @@ class RollCall:
         store, self.rank, self.ranks = next(dist.rendezvous("env://"))
         job = f"omni_rt/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
         engine = store.add(f"{job}/engines of {self.rank}", 1)
+        self._patience = store.timeout
         self.store = dist.PrefixStore(f"{job}/{engine}", store)
 
     def report_failure(self, error: BaseException) -> None:
@@ -37,11 +38,15 @@ class RollCall:
     def agree_on(self, settings: Mapping[str, object]) -> None:
         """Wait for every rank, and raise if one has failed or has other settings."""
         keys = [f"settings of {rank}" for rank in range(self.ranks)]
+        # A rank that has not answered may only be downloading, so wait as long as torch would.
+        deadline = time.monotonic() + self._patience.total_seconds()
         try:
             self.store.set(keys[self.rank], json.dumps(settings))
             while not self.store.check(keys):
                 if self.store.check(["failure"]):
                     raise EngineError(self.store.get("failure").decode())
+                if time.monotonic() > deadline:
+                    raise EngineError(f"not every rank started its engine within {self._patience}")
                 time.sleep(0.05)
             first, *others = (self.store.get(key).decode() for key in keys)
         except EngineError:

@@ -3,11 +3,16 @@
 import socket
 import time
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 
 import psutil
+import pytest
+import torch.distributed as dist
 from PIL import Image
 
 from omni_platforms.collectives import HOST_LOOPBACK
+from omni_rt import EngineError
+from omni_rt.launch import RollCall
 from pictures import assert_same_picture
 from processes import PATIENCE, assert_all_end, program
 from tiny_checkpoint import SMALL
@@ -126,3 +131,11 @@ def test_a_start_that_fails_on_one_machine_fails_on_both_and_leaves_no_group(tin
     for (out, _), beginnings in zip(outputs, zip(*expected, strict=True), strict=True):
         for line, beginning in zip(out.splitlines(), beginnings, strict=True):
             assert line.startswith(beginning)
+
+
+def test_a_rank_that_never_answers_is_not_waited_for_forever(monkeypatch):
+    store = dist.HashStore()
+    store.set_timeout(timedelta(seconds=0.2))
+    monkeypatch.setattr(dist, "rendezvous", lambda url: iter([(store, 0, 2)]))
+    with pytest.raises(EngineError, match="not every rank started its engine"):
+        RollCall().agree_on({})
