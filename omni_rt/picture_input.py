@@ -1,0 +1,231 @@
+"""The one way in for pictures and masks: checked first, then decoded, turned upright and made plain."""
+
+import io
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from omni_models.errors import RequestError
+
+MOST_INPUT_PIXELS = 120_000_000  # a "108-megapixel" phone writes up to 12032x9024
+
+_TOO_LARGE = f"it is past the limit of {MOST_INPUT_PIXELS // 10**6} megapixels"
+_TRUNCATED = "the file is truncated"
+_SIGNATURES = {
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "JPEG": rb"\xff\xd8\xff",
+    "WebP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM....\0\0\0\0",
+    "TIFF": rb"II\*\0|MM\0\*",
+    "AVIF": rb"....ftypavi[fs]",
+    "HEIC": rb"....ftyp(hei|hev|mif1|msf1)",
+    "JPEG XL": rb"\xff\x0a|....JXL ",
+    "PDF": rb"%PDF",
+    "SVG": rb".*<svg",
+}
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # all but those that stand inside a scan
+_TURNS_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_picture(source: object, name: str) -> Image.Image:
+    """A new sRGB picture without metadata, from a path, bytes or a PIL image. `name` is for messages."""
+    with _refusing(source, name):
+        image = _upright(_load(source))
+        colours, alpha = _split_alpha(image)
+        picture = Image.new("RGB", image.size, "white")
+        picture.paste(_to_srgb(colours, image.info.get("icc_profile")), mask=alpha)
+        return picture
+
+
+def read_mask(source: object, name: str) -> Image.Image:
+    """Mode L: 255 where `source` is transparent, or white if it is wholly opaque, and 0 elsewhere."""
+    with _refusing(source, name):
+        colours, alpha = _split_alpha(_upright(_load(source)))
+        if alpha is None:
+            mask = colours.convert("L").point([0] * 128 + [255] * 128)
+        else:
+            mask = alpha.point([255] * 128 + [0] * 128)
+        if mask.getbbox() is None:
+            raise ValueError("it marks nothing; make the part to change transparent, or white on black")
+        mask.info = {}
+        return mask
+
+
+@contextmanager
+def _refusing(source: object, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Pillow raises a dozen kinds on damaged files
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        cause = _TOO_LARGE if isinstance(error, Image.DecompressionBombError) else cause
+        path = f" {str(source)[:200]!r}" if isinstance(source, str | os.PathLike) else ""
+        raise RequestError(f"cannot read {name}{path}: {cause}") from None
+
+
+def _load(source: object) -> Image.Image:
+    if isinstance(source, str | os.PathLike):
+        return _decode(_read_file(os.fsdecode(source)))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _decode(bytes(source))
+    if not isinstance(source, Image.Image):
+        raise TypeError(f"it must be a path, bytes or a PIL image, not {type(source).__name__}")
+    _check_size(source)
+    if isinstance(source, ImageFile.ImageFile) and source.tile:  # opened, but not yet decoded
+        if source.fp is None:
+            raise ValueError("it was closed before its pixels were loaded")
+        if source.format in ("PNG", "JPEG", "MPO"):
+            position = source.fp.tell()
+            source.fp.seek(0)
+            data = source.fp.read()
+            source.fp.seek(position)
+            _open(data)
+    source.load()
+    return source
+
+
+def _read_file(location: str) -> bytes:
+    if re.match(r"data:|[a-z][a-z0-9+.-]+:/", location, re.IGNORECASE):
+        raise ValueError("URLs are not fetched; give a file's path, or its bytes")
+    path = Path(location).expanduser()
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for ever
+        raise ValueError("it is a folder" if path.is_dir() else "it is not a regular file")
+    with path.open("rb") as file:
+        _format(file.peek())  # before a whole film is read into memory
+        return file.read()
+
+
+def _format(data: bytes) -> str:
+    kind = next((kind for kind, start in _SIGNATURES.items() if re.match(start, data[:256], re.DOTALL)), None)
+    if kind not in ("PNG", "JPEG", "WebP"):
+        raise ValueError(f"it is {kind or 'not a known kind of picture'}; use PNG, JPEG or WebP")
+    return kind
+
+
+def _check_size(image: Image.Image) -> None:
+    if not 0 < image.width * image.height <= MOST_INPUT_PIXELS:
+        raise ValueError(
+            f"at {image.width}x{image.height}, {_TOO_LARGE if all(image.size) else 'it is empty'}"
+        )
+
+
+def _open(data: bytes) -> tuple[ImageFile.ImageFile, bytes]:
+    """A whole file's header and its coded pixels. Not by `Image.open`, which has a pixel limit of its own."""
+    kind = _format(data)
+    if kind == "PNG":
+        header, pixels = _split_png(data)
+        return PngImagePlugin.PngImageFile(io.BytesIO(header)), pixels
+    if kind == "JPEG":
+        _check_jpeg_ends(data)
+        return JpegImagePlugin.JpegImageFile(io.BytesIO(data)), data
+    if len(data) < 8 + int.from_bytes(data[4:8], "little"):
+        raise ValueError(_TRUNCATED)
+    return WebPImagePlugin.WebPImageFile(io.BytesIO(data)), data
+
+
+def _split_png(data: bytes) -> tuple[bytes, bytes]:
+    """A PNG of only the chunks that say how to show the pixels, and the coded pixels."""
+    header, pixels, start = [data[:8]], [], 8
+    while (end := start + 12 + int.from_bytes(data[start : start + 4])) <= len(data):
+        chunk, kind, start = data[start:end], data[start + 4 : start + 8], end
+        intact = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+        if kind == b"IEND":
+            return b"".join(header) + b"\0\0\0\0IDAT", b"".join(pixels)
+        if not kind.isalpha() or (not intact and kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT")):
+            raise ValueError("the file is damaged")
+        if kind == b"IDAT":
+            pixels.append(chunk[8:-4])
+        elif intact and kind in (b"IHDR", b"PLTE", b"tRNS", b"iCCP", b"eXIf"):
+            header.append(chunk)
+    raise ValueError(_TRUNCATED)
+
+
+def _check_jpeg_ends(data: bytes) -> None:
+    """Step over whole segments, as a thumbnail has an end marker too. Anything may follow the real one."""
+    position = 2
+    while marker := _JPEG_MARKER.search(data, position):
+        if marker[0] == b"\xff\xd9":
+            return
+        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+    raise ValueError(_TRUNCATED)
+
+
+def _decode(data: bytes) -> Image.Image:
+    header, pixels = _open(data)
+    _check_size(header)
+    try:
+        if header.format == "WEBP":
+            return header.copy()
+        # `load` would hide the decoder's errors once any library has set LOAD_TRUNCATED_IMAGES.
+        codec, _, _, layout = header.tile[0]
+        settings = (layout, header.info.get("interlace", 0)) if header.format == "PNG" else layout
+        image = Image.frombytes(header.mode, header.size, pixels, codec, settings)
+    except (OSError, EOFError, ValueError) as error:
+        raise ValueError(f"the file is damaged ({error})") from None
+    if header.palette:
+        image.putpalette(header.palette)
+    image.info = header.info
+    return image
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    turn = None
+    with suppress(Exception):  # damaged EXIF says nothing
+        turn = _TURNS_BY_ORIENTATION.get(image.getexif()[ExifTags.Base.Orientation])
+    return image if turn is None else image.transpose(turn)
+
+
+def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """The colours as L, RGB or CMYK, and the alpha unless it is wholly opaque."""
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    elif image.mode == "La":  # the only conversion that it has
+        image = image.convert("LA")
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode), None
+    image = image.convert("RGBA")
+    alpha = image.getchannel("A")
+    return image.convert(mode), None if alpha.getextrema() == (255, 255) else alpha
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    import numpy as np  # slow to import, and seldom needed
+
+    levels = np.nan_to_num(np.asarray(image, np.float32))
+    # Modes I and F state no range, so take the smallest usual one that holds the values.
+    whites = (1, 255) if image.mode in ("I", "F") else ()
+    white = next((white for white in whites if levels.max() < 2 * white), 65535)
+    grey = Image.fromarray((levels.clip(0, white) * (255 / white)).round().astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return grey
+
+
+def _to_srgb(colours: Image.Image, icc_profile: bytes | None) -> Image.Image:
+    """The models learnt sRGB, and results carry no profile: read as it is, Display P3 would look dull."""
+    if icc_profile:
+        with suppress(Exception):  # a profile that is damaged, or for another mode, says nothing
+            from PIL import ImageCms
+
+            profile = ImageCms.ImageCmsProfile(io.BytesIO(icc_profile))
+            if "sRGB" not in ImageCms.getProfileDescription(profile):  # else keep the very bits
+                transform = ImageCms.buildTransform(
+                    profile, ImageCms.createProfile("sRGB"), colours.mode, "RGB"
+                )
+                return transform.apply(colours)
+    return colours
