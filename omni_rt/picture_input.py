@@ -5,9 +5,10 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
@@ -17,6 +18,11 @@ MOST_INPUT_PIXELS = 120_000_000  # a "108-megapixel" phone writes up to 12032x90
 
 _TOO_LARGE = f"it is past the limit of {MOST_INPUT_PIXELS // 10**6} megapixels"
 _TRUNCATED = "the file is truncated"
+_READERS: dict[str, Callable[[io.BytesIO], ImageFile.ImageFile]] = {
+    "PNG": PngImagePlugin.PngImageFile,
+    "JPEG": JpegImagePlugin.JpegImageFile,  # reads the first picture of an MPO too
+    "WebP": WebPImagePlugin.WebPImageFile,
+}
 _SIGNATURES = {
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "JPEG": rb"\xff\xd8\xff",
@@ -31,6 +37,12 @@ _SIGNATURES = {
     "SVG": rb".*<svg",
 }
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # all but those that stand inside a scan
+# Pillow scales these PNGs' pixels to 8 bits, but not the colour that they name as transparent.
+_KEY_TO_EIGHT_BITS: dict[object, Callable[[Any], object]] = {
+    "L;2": lambda grey: grey % 4 * 85,
+    "L;4": lambda grey: grey % 16 * 17,
+    "RGB;16B": lambda colour: tuple(level >> 8 for level in colour),
+}
 _TURNS_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -93,7 +105,8 @@ def _load(source: object) -> Image.Image:
             source.fp.seek(0)
             data = source.fp.read()
             source.fp.seek(position)
-            _open(data)
+            check = _decode if ImageFile.LOAD_TRUNCATED_IMAGES else _open  # `load` would then hide damage
+            check(data)
     source.load()
     return source
 
@@ -111,46 +124,45 @@ def _read_file(location: str) -> bytes:
 
 def _format(data: bytes) -> str:
     kind = next((kind for kind, start in _SIGNATURES.items() if re.match(start, data[:256], re.DOTALL)), None)
-    if kind not in ("PNG", "JPEG", "WebP"):
+    if kind not in _READERS:
         raise ValueError(f"it is {kind or 'not a known kind of picture'}; use PNG, JPEG or WebP")
     return kind
 
 
 def _check_size(image: Image.Image) -> None:
     if not 0 < image.width * image.height <= MOST_INPUT_PIXELS:
-        raise ValueError(
-            f"at {image.width}x{image.height}, {_TOO_LARGE if all(image.size) else 'it is empty'}"
-        )
+        cause = _TOO_LARGE if all(image.size) else "it is empty"
+        raise ValueError(f"at {image.width}x{image.height}, {cause}")
 
 
 def _open(data: bytes) -> tuple[ImageFile.ImageFile, bytes]:
     """A whole file's header and its coded pixels. Not by `Image.open`, which has a pixel limit of its own."""
     kind = _format(data)
-    if kind == "PNG":
-        header, pixels = _split_png(data)
-        return PngImagePlugin.PngImageFile(io.BytesIO(header)), pixels
+    header, pixels = _split_png(data) if kind == "PNG" else (data, data)
     if kind == "JPEG":
         _check_jpeg_ends(data)
-        return JpegImagePlugin.JpegImageFile(io.BytesIO(data)), data
-    if len(data) < 8 + int.from_bytes(data[4:8], "little"):
+    if kind == "WebP" and len(data) < 8 + int.from_bytes(data[4:8], "little"):
         raise ValueError(_TRUNCATED)
-    return WebPImagePlugin.WebPImageFile(io.BytesIO(data)), data
+    try:
+        return _READERS[kind](io.BytesIO(header)), pixels
+    except (OSError, SyntaxError, ValueError) as error:
+        raise ValueError(f"the file is damaged ({error})") from None
 
 
 def _split_png(data: bytes) -> tuple[bytes, bytes]:
     """A PNG of only the chunks that say how to show the pixels, and the coded pixels."""
-    header, pixels, start = [data[:8]], [], 8
+    header, pixels, start = bytearray(data[:8]), bytearray(), 8
     while (end := start + 12 + int.from_bytes(data[start : start + 4])) <= len(data):
         chunk, kind, start = data[start:end], data[start + 4 : start + 8], end
         intact = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
         if kind == b"IEND":
-            return b"".join(header) + b"\0\0\0\0IDAT", b"".join(pixels)
+            return bytes(header) + b"\0\0\0\0IDAT", bytes(pixels)  # Pillow reads a header up to IDAT
         if not kind.isalpha() or (not intact and kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT")):
             raise ValueError("the file is damaged")
         if kind == b"IDAT":
-            pixels.append(chunk[8:-4])
+            pixels += chunk[8:-4]
         elif intact and kind in (b"IHDR", b"PLTE", b"tRNS", b"iCCP", b"eXIf"):
-            header.append(chunk)
+            header += chunk
     raise ValueError(_TRUNCATED)
 
 
@@ -179,6 +191,8 @@ def _decode(data: bytes) -> Image.Image:
     if header.palette:
         image.putpalette(header.palette)
     image.info = header.info
+    if "transparency" in image.info and layout in _KEY_TO_EIGHT_BITS:
+        image.info["transparency"] = _KEY_TO_EIGHT_BITS[layout](image.info["transparency"])
     return image
 
 
@@ -207,7 +221,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     import numpy as np  # slow to import, and seldom needed
 
     levels = np.nan_to_num(np.asarray(image, np.float32))
-    # Modes I and F state no range, so take the smallest usual one that holds the values.
+    # Modes I and F state no range, so take the smallest usual one that about holds the values.
     whites = (1, 255) if image.mode in ("I", "F") else ()
     white = next((white for white in whites if levels.max() < 2 * white), 65535)
     grey = Image.fromarray((levels.clip(0, white) * (255 / white)).round().astype(np.uint8))
@@ -224,8 +238,6 @@ def _to_srgb(colours: Image.Image, icc_profile: bytes | None) -> Image.Image:
 
             profile = ImageCms.ImageCmsProfile(io.BytesIO(icc_profile))
             if "sRGB" not in ImageCms.getProfileDescription(profile):  # else keep the very bits
-                transform = ImageCms.buildTransform(
-                    profile, ImageCms.createProfile("sRGB"), colours.mode, "RGB"
-                )
-                return transform.apply(colours)
+                srgb = ImageCms.createProfile("sRGB")
+                return ImageCms.buildTransform(profile, srgb, colours.mode, "RGB").apply(colours)
     return colours

@@ -6,7 +6,7 @@ from PIL import Image
 from torch import Tensor
 
 # Distances are counted in half pixels, so that a diagonal step is a whole number too.
-_STEPS = ((0, 1, 2), (1, 0, 2), (1, 1, 3), (1, -1, 3))  # down, right, length
+_STEPS = ((0, 1, 2), (1, 0, 2), (1, 1, 3), (-1, 1, 3))  # down, right, length
 _WIDEST_FEATHER = 60  # pixels; the sum of two distances then fits a byte
 
 
@@ -23,17 +23,19 @@ def feather(mask: Image.Image) -> Image.Image:
             np.maximum(lines[:-1], lines[1:], out=lines[:-1])
         deepest *= marked
     to_middle = _distance_to(marked & (deepest <= depth + 2), width + 1)
-    rise = depth / (depth + to_middle).astype(np.float32)
-    return Image.fromarray((255 * rise * rise * (3 - 2 * rise)).round().astype(np.uint8))
+    weights, ramp = np.array(mask), marked & (to_middle > 0)
+    rise = depth[ramp] / (depth[ramp] + to_middle[ramp])
+    weights[ramp] = np.round(255 * rise * rise * (3 - 2 * rise))
+    return Image.fromarray(weights)
 
 
 def _distance_to(targets: np.ndarray, most_pixels: int) -> np.ndarray:
     """In half pixels. The strides double, so that a wide feather costs few more passes than a narrow one."""
     distance = ~targets * np.uint8(2 * most_pixels)
     for down, right, length in _STEPS:
+        view, down = distance[::-1] if down < 0 else distance, abs(down)
         while length < 2 * most_pixels:
-            view = distance if right >= 0 else distance[:, ::-1]
-            ahead, behind = view[down:, abs(right) :], view[: -down or None, : -abs(right) or None]
+            ahead, behind = view[down:, right:], view[: -down or None, : -right or None]
             np.minimum(ahead, behind + length, out=ahead)
             np.minimum(behind, ahead + length, out=behind)
             down, right, length = 2 * down, 2 * right, 2 * length

@@ -1,0 +1,270 @@
+import io
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageCms, ImageFile, WebPImagePlugin
+
+from omni_models.errors import RequestError
+from omni_rt.picture_input import read_mask, read_picture
+
+NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8))
+WHITE, RED = [255, 255, 255], [255, 0, 0]
+
+
+def encoded(image, kind="PNG", **settings):
+    file = io.BytesIO()
+    image.save(file, kind, **settings)
+    return file.getvalue()
+
+
+def png(size, depth, colour_type, coded, *more):
+    """Kinds of PNG that Pillow cannot write."""
+    header = struct.pack(">IIBBBBB", *size, depth, colour_type, 0, 0, 0)
+    chunks = [b"IHDR" + header, *more, b"IDAT" + coded, b"IEND"]
+    framed = [(len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def keyed_png(depth, colour_type, line, key):
+    return png((2, 1), depth, colour_type, zlib.compress(bytes.fromhex("00" + line)), b"tRNS" + key)
+
+
+def row(mode, *pixels, **info):
+    image = Image.new(mode, (len(pixels), 1))
+    if mode in ("P", "PA"):
+        image.putpalette([0, 0, 0, *RED])
+    for x, pixel in enumerate(pixels):
+        image.putpixel((x, 0), pixel)
+    image.info = info
+    return image
+
+
+def greys(*levels):
+    return [[level] * 3 for level in levels]
+
+
+WHOLE_FILES = {
+    "png": encoded(NOISE),
+    "jpeg": encoded(NOISE, "JPEG"),
+    "progressive": encoded(NOISE, "JPEG", progressive=True, restart_marker_blocks=1),
+    "thumbnail": encoded(NOISE, "JPEG", comment=encoded(NOISE.resize((4, 4)), "JPEG")),
+    "webp": encoded(NOISE, "WEBP"),
+}
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["strict", "lenient"])
+def load_truncated_images(request, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", request.param)
+
+
+@pytest.fixture
+def no_decoding(monkeypatch):
+    def fail(*_):
+        pytest.fail("pixels were decoded")  # not an Exception, so never made a RequestError
+
+    monkeypatch.setattr(Image, "_getdecoder", fail)
+    monkeypatch.setattr(WebPImagePlugin.WebPImageFile, "load", fail)
+
+
+def assert_refused(source, cause):
+    for read in (read_picture, read_mask):
+        with pytest.raises(RequestError, match=rf"^cannot read image\[1\].*: .*{cause}") as refusal:
+            read(source, "image[1]")
+        assert "\n" not in str(refusal.value) and len(str(refusal.value)) < 400
+
+
+@pytest.mark.parametrize("kind", WHOLE_FILES)
+def test_every_kind_of_source_gives_the_same_plain_picture(kind, tmp_path, monkeypatch):
+    data = WHOLE_FILES[kind] + b"a phone's trailer \xff\xd8\xff\xe1\xff\xff"
+    path = tmp_path / "misnamed.gif"
+    path.write_bytes(data)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    expected = Image.open(io.BytesIO(data)).tobytes()
+    for source in (path, "~/misnamed.gif", data, bytearray(data), memoryview(data), Image.open(path)):
+        picture = read_picture(source, "image")
+        assert (type(picture), picture.mode, picture.info) == (Image.Image, "RGB", {})
+        assert picture.tobytes() == expected
+
+
+@pytest.mark.parametrize("kind", ["PNG", "MPO", "WEBP"])
+def test_the_first_frame_is_read(kind):
+    first, second = Image.new("RGB", (1, 1), "red"), Image.new("RGB", (1, 1), "blue")
+    picture = read_picture(encoded(first, kind, save_all=True, append_images=[second]), "image")
+    assert picture.getpixel((0, 0)) == pytest.approx(RED, abs=4)
+
+
+def test_an_interlaced_png_is_read():
+    header = b"IHDR" + struct.pack(">IIBBBBB", 2, 1, 8, 0, 0, 0, 1)
+    data = png((2, 1), 8, 0, zlib.compress(bytes([0, 10, 0, 20])))
+    data = data[:12] + header + zlib.crc32(header).to_bytes(4) + data[33:]
+    assert np.asarray(read_picture(data, "image")).tolist() == [greys(10, 20)]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation_is_applied_once_and_the_callers_image_is_left_alone(kind, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = encoded(NOISE, kind, exif=exif)
+    opened = Image.open(io.BytesIO(data))
+    stored = np.array(opened)
+    across = stored.swapaxes(0, 1) if orientation > 4 else stored
+    upright = [across, across[:, ::-1], across[::-1, ::-1], across[::-1]][(orientation - 1) % 4]
+    for source in (data, opened):
+        picture = read_picture(source, "image")
+        assert np.array_equal(picture, upright) and read_picture(picture, "image") == picture
+        assert np.array_equal(read_mask(source, "mask"), np.asarray(picture.convert("L")) // 128 * 255)
+        picture.paste(0, (0, 0, 9, 9))
+    assert np.array_equal(opened, stored) and opened.getexif()[ExifTags.Base.Orientation] == orientation
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"nonsense", b"II*\0", b"II*\0\x08\0\0\0\xff\xff\x12\x01"])
+def test_damaged_exif_and_profiles_are_ignored(kind, exif):
+    damaged = encoded(NOISE, kind, exif=b"Exif\0\0" + exif, icc_profile=b"nonsense")
+    assert read_picture(damaged, "image") == read_picture(encoded(NOISE, kind), "image")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (row("RGBA", (9, 9, 9, 0), (255, 0, 0, 255), (0, 0, 0, 51)), [WHITE, RED, [204] * 3]),
+        (row("RGBa", (0, 0, 0, 0), (51, 0, 0, 51)), [WHITE, [255, 204, 204]]),
+        (row("LA", (9, 0), (9, 255)), greys(255, 9)),
+        (row("La", (0, 0), (51, 102)), greys(255, 204)),
+        (row("PA", (0, 0), (1, 255)), [WHITE, RED]),
+        (encoded(row("P", 0, 1)), [[0, 0, 0], RED]),
+        (encoded(row("P", 0, 1, transparency=0)), [WHITE, RED]),
+        (encoded(row("P", 0, 1, transparency=b"\x33\xff")), [[204] * 3, RED]),
+        (encoded(row("RGB", (1, 2, 3), (255, 0, 0), transparency=(1, 2, 3))), [WHITE, RED]),
+        (encoded(row("L", 7, 8, transparency=7)), greys(255, 8)),
+        (encoded(row("1", 0, 1)), greys(0, 255)),
+        (encoded(row("I;16", 0, 200, 128 * 257, 65535)), greys(0, 1, 128, 255)),
+        (keyed_png(2, 0, "60", b"\0\1"), greys(255, 170)),
+        (keyed_png(4, 0, "12", b"\0\1"), greys(255, 34)),
+        (keyed_png(16, 0, "8080 8081", b"\x80\x80"), greys(255, 128)),
+        (keyed_png(16, 2, "102030405060 ffff00000000", bytes.fromhex("102030405060")), [WHITE, RED]),
+        (row("I;16B", 0, 100 * 257), greys(0, 100)),
+        (row("I", -5, 100 * 257), greys(0, 100)),
+        (row("I", 0, 100), greys(0, 100)),
+        (row("F", 0.2, 1.01), greys(51, 255)),
+        (row("CMYK", (0, 255, 255, 0), (0, 0, 0, 0)), [RED, WHITE]),
+        (encoded(row("CMYK", (0, 255, 255, 0)), "JPEG", quality=100), [RED]),
+        (row("HSV", (0, 255, 255)), [RED]),
+    ],
+    ids=lambda value: getattr(value, "mode", ""),
+)
+def test_every_mode_becomes_rgb_on_white(source, expected):
+    assert np.asarray(read_picture(source, "image")).tolist() == [expected]
+
+
+def test_a_colour_profile_is_applied_and_srgb_keeps_its_bits():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    assert read_picture(encoded(NOISE, icc_profile=srgb), "image") == NOISE
+    swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "BGR ".encode("utf-16-be"))
+    data = encoded(row("RGBA", (0, 0, 255, 255), (0, 0, 0, 0)), icc_profile=swapped)
+    assert np.asarray(read_picture(data, "image")).tolist() == [[RED, WHITE]]
+
+
+@pytest.mark.parametrize("kind", WHOLE_FILES)
+def test_a_file_cut_anywhere_is_refused_before_decoding(kind, no_decoding):
+    data = WHOLE_FILES[kind]
+    for length in [*range(12, len(data), 37), len(data) - 1]:
+        assert_refused(data[:length], "truncated")
+    if kind != "webp":  # which Pillow would not open
+        assert_refused(Image.open(io.BytesIO(data[:-20])), "truncated")
+
+
+def test_a_flipped_bit_in_a_png_is_refused_before_decoding(no_decoding):
+    data = bytearray(WHOLE_FILES["png"])
+    data[200] ^= 1
+    assert_refused(data, "damaged")
+
+
+def test_what_fails_only_in_decoding_is_refused_too():
+    assert_refused(png((4, 4), 8, 0, b"not zlib"), "damaged")
+    with pytest.raises(RequestError, match=r"broken data|damaged"):
+        read_picture(Image.open(io.BytesIO(png((4, 4), 8, 0, b"not zlib"))), "image")
+    assert_refused(
+        png((40, 24), 8, 0, zlib.compress(b"".join([b"\0" + bytes(range(40))] * 24))[:30]), "damaged"
+    )
+    assert_refused(WHOLE_FILES["jpeg"].replace(b"\xff\xc4\x00\x1f\x00", b"\xff\xc4\x00\x1f\x0f"), "damaged")
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_pixel_limit_is_ours_and_comes_before_decoding(no_decoding):
+    jpeg = WHOLE_FILES["jpeg"].replace(struct.pack(">BHH", 8, 24, 40), struct.pack(">BHH", 8, 60000, 60000))
+    webp = bytearray(encoded(NOISE, "WEBP", lossless=True))
+    webp[21:25] = (16000 | 16000 << 14).to_bytes(4, "little")
+    for source in (png((12000, 10001), 1, 0, b""), jpeg, webp, Image.new("1", (12000, 10001), None)):
+        assert_refused(source, "limit of 120 megapixels")
+    with pytest.raises(pytest.fail.Exception, match="decoded"):
+        read_picture(png((12032, 9024), 1, 0, b""), "image")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (b"", "not a known kind"),
+        (b"plain text", "not a known kind"),
+        *[(encoded(NOISE, kind), f"it is {kind}; use PNG") for kind in ("GIF", "BMP", "TIFF")],
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "it is HEIC"),
+        (b"\xff\xd8\xff\xd9", "damaged"),
+        ("missing\n.png", "No such file"),
+        (".", "folder"),
+        (os.devnull, "not a regular file"),
+        ("https://example.invalid/cat.png", "not fetched"),
+        ("data:image/png;base64," + "A" * 9999, "not fetched"),
+        (None, "not NoneType"),
+        (np.zeros((4, 4, 3), np.uint8), "not ndarray"),
+        (Image.new("RGB", (0, 4)), "empty"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_what_is_no_usable_picture_is_refused(source, cause, no_decoding):
+    assert_refused(source, cause)
+
+
+def test_a_fifo_is_refused_without_waiting(tmp_path):
+    os.mkfifo(tmp_path / "pipe.png")
+    assert_refused(tmp_path / "pipe.png", "not a regular file")
+
+
+def test_a_closed_image_is_read_only_if_it_still_has_its_pixels():
+    with Image.open(io.BytesIO(WHOLE_FILES["png"])) as unloaded:
+        pass
+    assert_refused(unloaded, "closed")
+    with Image.open(io.BytesIO(WHOLE_FILES["png"])) as loaded:
+        loaded.load()
+    assert read_picture(loaded, "image") == NOISE
+    loaded.close()
+    assert_refused(loaded, "closed")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        row("L", 0, 127, 128, 255, dpi=(72, 72)),
+        encoded(row("1", 0, 0, 1, 1)),
+        encoded(row("I;16", 300, 32000, 33000, 65535)),
+        encoded(row("L", 0, 0, 255, 255), "JPEG", quality=50),
+        encoded(row("LA", (0, 255), (0, 255), (255, 255), (255, 255))),
+        encoded(row("LA", (255, 255), (255, 128), (0, 127), (0, 0))),
+        encoded(row("P", 1, 1, 0, 0, transparency=0)),
+    ],
+    ids=["grey", "1-bit", "16-bit", "jpeg", "opaque", "alpha", "palette"],
+)
+def test_a_mask_marks_what_is_transparent_or_else_white(source):
+    mask = read_mask(source, "mask")
+    assert mask == row("L", 0, 0, 255, 255) and read_mask(mask, "mask") == mask
+
+
+@pytest.mark.parametrize("source", [row("L", 0, 127), row("LA", (0, 255)), row("LA", (255, 200))])
+def test_a_mask_that_marks_nothing_is_refused(source):
+    with pytest.raises(RequestError, match="cannot read mask: it marks nothing"):
+        read_mask(source, "mask")
