@@ -186,7 +186,7 @@ def _decode(data: bytes) -> Image.Image:
         codec, _, _, layout = header.tile[0]
         settings = (layout, header.info.get("interlace", 0)) if header.format == "PNG" else layout
         image = Image.frombytes(header.mode, header.size, pixels, codec, settings)
-    except (OSError, EOFError, ValueError) as error:
+    except (OSError, EOFError, IndexError, ValueError) as error:
         raise ValueError(f"the file is damaged ({error})") from None
     if header.palette:
         image.putpalette(header.palette)
