@@ -47,7 +47,7 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[Progress], None]]:
 @app.command()
 @with_flags(request=RequestOptions, engine=EngineOptions)
 def generate(
-    prompt: Annotated[str, typer.Argument(help="What to draw.")],
+    prompt: Annotated[str, typer.Argument(help="What to draw, or how to change the image.")],
     model: Annotated[str | None, typer.Option(help="A hub id, a folder, or 'demo' (the default).")] = None,
     file: Annotated[
         Path | None, typer.Option("--file", "-o", help="A .png, .jpg or .webp. Default: a new omni-rt-N.png.")
@@ -57,7 +57,7 @@ def generate(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Make pictures from a prompt."""
+    """Make pictures from a prompt, or edit them."""
     options = {} if config is None else read_config(config)
     flags |= {"model": model, "file": file}
     options |= {name: value for name, value in flags.items() if value is not None}
@@ -70,7 +70,7 @@ def generate(
         check_output(file, request.get("num_images_per_prompt", 1))
     try:
         with _progress_bar(shown=writes and messages.is_terminal) as show:
-            result = shortcut.generate(prompt, model=model_name, on_progress=show, **options)
+            result = shortcut.generate(model=model_name, on_progress=show, **options | request)
     finally:
         shortcut.close()
     if writes:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
@@ -40,7 +40,8 @@ def _parameter(name: str, hint: Any, panel: str) -> inspect.Parameter:
         rich_help_panel=panel,
         **({"parser": _parse_mapping, "metavar": "YAML"} if kind is dict else {}),  # type: ignore[arg-type]
     )
-    annotation = Annotated[(kind if kind in (int, float) else str) | None, option]  # type: ignore[valid-type]
+    flag_type = {int: int, float: float, Sequence: list[str]}.get(kind, str)
+    annotation = Annotated[flag_type | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

@@ -1,14 +1,20 @@
 """Every option, declared once for Python, the command line and config files. None means unset."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
+from os import PathLike
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
+from PIL.Image import Image
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, SkipValidation, with_config
 from typing_extensions import TypedDict
 
 from omni_models.errors import RequestError
 from omni_models.validation import refuse_unknown, validate
+
+from .picture_input import read_mask, read_picture
+
+MOST_SOURCES = 16  # a model may take fewer; this bounds what is decoded before one is asked
 
 
 def _plain_number(value: object) -> object:
@@ -36,6 +42,8 @@ def _encodable(text: str) -> str:
 
 Int = Annotated[int, BeforeValidator(_plain_number)]
 Count = Annotated[Int, Field(ge=1)]
+Number = Annotated[float, BeforeValidator(_plain_number)]
+Picture = str | PathLike[str] | bytes | Image  # `picture_input` checks these, and pydantic lets them by
 Text = Annotated[str, Field(max_length=32768), AfterValidator(_encodable)]
 
 
@@ -62,18 +70,34 @@ class EngineOptions(TypedDict, total=False):
     ]
 
 
-@with_config(ConfigDict(strict=True, allow_inf_nan=False))
+@with_config(ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True))
 class RequestOptions(TypedDict, total=False):
     negative_prompt: Annotated[Text | None, Field(description="What guidance steers away from.")]
+    image: Annotated[
+        SkipValidation[Sequence[Picture] | Picture] | None,
+        Field(description="A PNG, JPEG or WebP to edit; repeat it for several."),
+    ]
+    mask_image: Annotated[
+        SkipValidation[Picture] | None,
+        Field(
+            description="Where the first image may change: its transparent pixels, or else its white ones."
+        ),
+    ]
     height: Annotated[Int | None, Field(description="In pixels.")]
     width: Annotated[Int | None, Field(description="In pixels.")]
     num_inference_steps: Annotated[Count | None, Field(le=1000, description="Denoising steps.")]
     num_images_per_prompt: Annotated[Count | None, Field(le=64, description="Picture i uses seed + i.")]
     guidance_scale: Annotated[
-        Annotated[float, BeforeValidator(_plain_number)] | None,
+        Number | None,
         Field(ge=0, description="How strongly the prompt steers; 1 or less turns guidance off."),
     ]
     seed: Annotated[Int | None, Field(ge=0, lt=2**63, description="Drawn and reported when unset.")]
+    temperature: Annotated[Number | None, Field(ge=0, le=100, description="Of drawn tokens; 0 is greedy.")]
+    top_k: Annotated[Int | None, Field(ge=0, lt=2**31, description="Draw from this many tokens; 0 is all.")]
+    top_p: Annotated[Number | None, Field(gt=0, le=1, description="Draw from this much of the probability.")]
+    repetition_penalty: Annotated[
+        Number | None, Field(ge=0.01, le=100, description="Above 1, tokens already seen are less likely.")
+    ]
     extra_args: Annotated[
         dict[str, Any] | None, Field(description="The family's own settings, such as {flow_shift: 3}.")
     ]
@@ -101,8 +125,22 @@ def check_engine_options(options: Mapping[str, object]) -> dict[str, Any]:
     return _check(EngineOptions, options)
 
 
+def _read_sources(given: object) -> list[Image]:
+    if not isinstance(given, list | tuple):
+        return [read_picture(given, "image")]
+    if len(given) > MOST_SOURCES:
+        raise RequestError(f"image has {len(given)} pictures; no model takes more than {MOST_SOURCES}")
+    return [read_picture(source, f"image[{index}]") for index, source in enumerate(given)]
+
+
 def check_request(prompt: object, options: Mapping[str, object]) -> dict[str, Any]:
-    return {**validate(_Prompted, {"prompt": prompt}, RequestError), **_check(RequestOptions, options)}
+    """Also reads the pictures, so that the caller may change or delete them while the request waits."""
+    request = {**validate(_Prompted, {"prompt": prompt}, RequestError), **_check(RequestOptions, options)}
+    if "image" in request:
+        request["image"] = _read_sources(request["image"])
+    if "mask_image" in request:
+        request["mask_image"] = read_mask(request["mask_image"], "mask_image")
+    return request
 
 
 def split_options(options: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any]]:

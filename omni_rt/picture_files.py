@@ -60,8 +60,9 @@ def save(result: Result, model: str, output: Path | None) -> list[Path]:
     pictures = len(result.images)
     paths = list(islice(_claimed_paths(), pictures)) if output is None else _numbered(output, pictures)
     for index, (image, path) in enumerate(zip(result.images, paths, strict=True)):
-        # Each file gets the options that make that one picture again.
+        # Each file gets the options that make that one picture again, apart from its sources.
         settings = {"model": model, **result.request, "seed": result.seed + index, "num_images_per_prompt": 1}
+        settings = {name: value for name, value in settings.items() if name not in ("image", "mask_image")}
         target = path.resolve()
         partial = target.with_name(f".omni-rt-{os.getpid()}.part")  # a failed write spares the old file
         try:

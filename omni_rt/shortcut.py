@@ -38,7 +38,7 @@ def generate(
             plan.model.resolve(request)  # refuse a bad request before minutes of loading
             close()
             _kept = key, Engine._from_plan(plan)
-        return _kept[1].generate(prompt, on_progress=on_progress, **request_options)
+        return _kept[1].generate(on_progress=on_progress, **request)
 
 
 def close() -> None:

@@ -54,3 +54,29 @@ def engine(tiny):
 
     with omni_rt.Engine(tiny, device="cpu") as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def tiny_editors(tmp_path_factory):
+    from tiny_checkpoint import write_tiny_checkpoint
+
+    kinds = {"first": "QwenImageEditPipeline"} | dict.fromkeys(["2509", "2511"], "QwenImageEditPlusPipeline")
+    return {
+        name: write_tiny_checkpoint(tmp_path_factory.mktemp(name), kind, zero_cond_t=name == "2511")
+        for name, kind in kinds.items()
+    }
+
+
+@pytest.fixture(scope="session")
+def tiny_glm(tmp_path_factory):
+    from tiny_glm import write_tiny_glm
+
+    return write_tiny_glm(tmp_path_factory.mktemp("glm"))
+
+
+@pytest.fixture(scope="session")
+def glm_engine(tiny_glm):
+    import omni_rt
+
+    with omni_rt.Engine(tiny_glm, device="cpu") as engine:
+        yield engine

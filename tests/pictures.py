@@ -1,8 +1,29 @@
-"""Assertions on pictures."""
+"""Making pictures, and assertions on them."""
 
 import numpy as np
+from PIL import Image
 
+from omni_bench.families import family_of
 from omni_bench.peer import level_differences
+from omni_models.context import Context
+from omni_models.registry import open_model
+
+
+def scene(width, height, seed=0):
+    """Smooth blobs of colour."""
+    levels = np.random.default_rng(seed).integers(256, size=(7, 9, 3), dtype=np.uint8)
+    return Image.fromarray(levels).resize((width, height), Image.Resampling.BICUBIC)
+
+
+class Reference:
+    """diffusers' pipeline for a checkpoint, in float32 on the CPU."""
+
+    def __init__(self, folder):
+        self._family = family_of(open_model(str(folder)))
+        self.pipeline = self._family.their_pipeline(Context.on_host())
+
+    def draw(self, request):
+        return self._family.their_picture(self.pipeline, request)
 
 
 def assert_same_picture(got, expected):

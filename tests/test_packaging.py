@@ -65,7 +65,8 @@ def test_public_names_change_only_on_purpose():
         "CheckpointError Engine EngineError Job Progress RequestError Result close generate"
     )
     assert " ".join(omni_kernels.__all__) == (
-        "Sequences attention attention_backends linear_gelu modulated_norm qk_norm_rope rms_norm"
+        "HeadNorm Sequences attention attention_backends decode_attention fused_linear linear_gelu "
+        "modulated_norm qk_norm_rope residual_norm rms_norm sample swiglu"
     )
     assert list(inspect.signature(omni_rt.generate).parameters) == [
         "prompt",
@@ -79,9 +80,9 @@ def test_flags_change_only_on_purpose():
     generate = typer.main.get_command(cli.app).commands["generate"]
     assert " ".join(sorted(flag for parameter in generate.params for flag in parameter.opts)) == (
         "--attention-backend --cfg-parallel-size --config --device --dtype --extra-args --file "
-        "--guidance-scale --height --load-format --model --negative-prompt --num-images-per-prompt "
-        "--num-inference-steps --revision --seed --tensor-parallel-size --tp --ulysses-degree --width "
-        "-o prompt"
+        "--guidance-scale --height --image --load-format --mask-image --model --negative-prompt "
+        "--num-images-per-prompt --num-inference-steps --repetition-penalty --revision --seed --temperature "
+        "--tensor-parallel-size --top-k --top-p --tp --ulysses-degree --width -o prompt"
     )
 
 

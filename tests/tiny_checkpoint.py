@@ -9,10 +9,10 @@ from diffusers import (
     QwenImagePipeline,
     QwenImageTransformer2DModel,
 )
-from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
+from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration, Qwen2VLImageProcessorPil
 
 from omni_models.qwen_image import published
-from omni_models.qwen_image.template import byte_tokenizer
+from omni_models.qwen_image.template import PICTURE_CELL, VARIANTS, byte_tokenizer
 
 SMALL = {"height": 48, "width": 80, "num_inference_steps": 3, "seed": 1}
 
@@ -28,9 +28,9 @@ def enliven(module):
     return module
 
 
-def write_tiny_checkpoint(folder):
+def write_tiny_checkpoint(folder, kind="QwenImagePipeline", **denoiser_options):
     torch.manual_seed(0)
-    tokenizer = byte_tokenizer()
+    tokenizer = byte_tokenizer(variant=VARIANTS[kind])
     text = {
         "vocab_size": len(tokenizer),
         "hidden_size": 48,
@@ -42,12 +42,13 @@ def write_tiny_checkpoint(folder):
         "eos_token_id": 0,
     }
     rope = {"rope_theta": 1000.0, "rope_scaling": {"type": "default", "mrope_section": [2, 2, 2]}}
-    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 48}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 48}
     config = {
         "model_type": "qwen2_5_vl",
         **text,
         **rope,
-        "vision_config": vision,
+        "vision_config": vision | {"fullatt_block_indexes": [1]},
+        "image_token_id": tokenizer.convert_tokens_to_ids(PICTURE_CELL),
         "tie_word_embeddings": False,
     }
     encoder = Qwen2_5_VLForConditionalGeneration(Qwen2_5_VLConfig.from_dict(json.loads(json.dumps(config))))
@@ -57,6 +58,7 @@ def write_tiny_checkpoint(folder):
         attention_head_dim=16,
         axes_dims_rope=(4, 6, 6),
         joint_attention_dim=48,
+        **denoiser_options,
     )
     vae = enliven(AutoencoderKLQwenImage(base_dim=8, num_res_blocks=1))
     vae.decoder.conv_out.weight.data *= 0.6  # most pixels then escape the clamp
@@ -68,4 +70,9 @@ def write_tiny_checkpoint(folder):
     (folder / "text_encoder/config.json").write_text(json.dumps(config))
     tokenizer.backend_tokenizer.model.save(str(folder / "tokenizer"))
     (folder / "tokenizer/tokenizer.json").unlink()
+    if VARIANTS[kind].edits:
+        Qwen2VLImageProcessorPil(max_pixels=3584**2).save_pretrained(folder / "processor")
+        index = json.loads((folder / "model_index.json").read_text())
+        index |= {"_class_name": kind, "processor": ["transformers", "Qwen2VLProcessor"]}
+        (folder / "model_index.json").write_text(json.dumps(index))
     return folder

@@ -12,7 +12,7 @@ from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration, Q
 
 from autoencoder import posterior
 from omni_models.latents import to_patches
-from omni_models.qwen_image.template import CLOSING, OPENING, OPENING_TOKENS
+from omni_models.qwen_image.template import CLOSING, GENERATE
 from optimise import optimise
 from scenes import Scene, draw
 
@@ -44,9 +44,9 @@ def _make_pool(
         with torch.autocast(device.type, torch.bfloat16):
             mean, _ = posterior(vae, draw(scenes[start : start + 4], *size, device))
         grids = (mean[:, :, 0] - centre) / vae.config.latents_std[0]
-        patches.append(torch.vmap(to_patches, (0, None))(grids.contiguous(), 2).bfloat16())
+        patches.append(torch.vmap(to_patches)(grids).bfloat16())
     captions = [" " if rng.random() < UNPROMPTED_SHARE else scene.caption(rng) for scene in scenes * CAPTIONS]
-    texts = [OPENING + caption + CLOSING for caption in captions]
+    texts = [GENERATE.opening + caption + CLOSING for caption in captions]
     tokens = tokenizer(texts, padding=True, return_tensors="pt").to(device)
     grid = (1, size[0] // 16, size[1] // 16)
     return Pool(torch.cat(patches), tokens.input_ids, tokens.attention_mask.bool(), grid)
@@ -102,8 +102,8 @@ def train_denoiser(
         text = language(input_ids=pool.ids[chosen], use_cache=False).last_hidden_state
         velocity = denoiser(
             hidden_states=clean.lerp(noise, sigma[:, None, None]),
-            encoder_hidden_states=text[:, OPENING_TOKENS:],
-            encoder_hidden_states_mask=pool.mask[chosen, OPENING_TOKENS:],
+            encoder_hidden_states=text[:, GENERATE.opening_tokens :],
+            encoder_hidden_states_mask=pool.mask[chosen, GENERATE.opening_tokens :],
             timestep=sigma,
             img_shapes=[[pool.grid]],
         ).sample

@@ -1,5 +1,6 @@
 """`python -m omni_rt.bench`. The measuring modules import slowly, so each command brings its own."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,33 +15,51 @@ from omni_rt.launch import launched_ranks
 from omni_rt.options import EngineOptions
 from omni_rt.plan import Plan
 
-from .ours import denoiser_config
+from .families import family_of
 from .report import Report
-from .workload import GuidedStep
+from .workload import noise_pictures
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 ModelName = Annotated[str, typer.Option(help="A hub id, a folder, or 'demo'.")]
-Sides = Annotated[list[int] | None, typer.Option("--side", help="A square picture's side; may be repeated.")]
+Sizes = Annotated[list[str] | None, typer.Option("--size", help="1024, or 832x1056; may be repeated.")]
+Size = Annotated[str, typer.Option(help="1024, or 832x1056.")]
+Sources = Annotated[
+    int | None, typer.Option(help="Pictures to edit. Default: the fewest that it takes.", min=0, max=16)
+]
 JsonPath = Annotated[Path | None, typer.Option("--json", help="Default: bench-COMMAND.json.")]
+
+
+def _parse_size(text: str) -> dict[str, int]:
+    if not (found := re.fullmatch(r"(\d+)(?:x(\d+))?", text)):
+        raise RequestError(f"size must be like 1024 or 832x1056, not {text!r}")
+    return {"width": int(found[1]), "height": int(found[2] or found[1])}
 
 
 class Setup:
     """What every command starts from."""
 
     def __init__(
-        self, command: str, model: str, sides: list[int] | None, json: Path | None, options: dict[str, Any]
+        self,
+        command: str,
+        model: str,
+        sizes: list[str] | None,
+        json: Path | None,
+        options: dict[str, Any],
+        sources: int | None = None,
     ) -> None:
         if launched_ranks() > 1:
             raise RequestError("run the benchmark without torchrun: it starts its own workers")
         plan = Plan.make(model, options)
         if plan.layout.ranks > 1 and command not in ("model", "parity"):
             raise RequestError(f"`{command}` measures one device, so it takes no parallel sizes")
-        self.model, self.checkpoint = plan.model, plan.model.checkpoint
-        self.options = {"model": model, **options}
-        requests = [{"height": side, "width": side} for side in sides] if sides else [{}]
-        sides = [plan.model.resolve({"prompt": "", **request})[0].height for request in requests]
-        self.steps = [GuidedStep(denoiser_config(self.checkpoint), side) for side in sides]
+        self.family, self.options = family_of(plan.model), {"model": model, **options}
+        sources = plan.model.source_counts[0] if sources is None else sources
+        asked = {"prompt": "", "image": noise_pictures((1024, 1024), sources)}
+        requests = [
+            plan.model.resolve(asked | size)[0] for size in list(map(_parse_size, sizes or [])) or [{}]
+        ]
+        self.steps = [self.family.step((request.width, request.height), sources) for request in requests]
         device = plan.devices[0]
         self.context = Context(platform_of(device), plan.dtype, plan.choose_attention(device))
         self.report = Report(json or Path(f"bench-{command}.json"), self.context.platform)
@@ -57,7 +76,7 @@ def default(invocation: typer.Context) -> None:
 @with_flags(engine=EngineOptions)
 def kernels_command(
     model: ModelName = "demo",
-    sides: Sides = None,
+    sizes: Sizes = None,
     seconds: Annotated[float, typer.Option(help="How long to run each measurement.", min=0)] = 0.5,
     json: JsonPath = None,
     **options: Any,
@@ -65,20 +84,23 @@ def kernels_command(
     """Each kernel at the model's shapes, beside plain torch and the device's ceilings."""
     from . import kernels
 
-    setup = Setup("kernels", model, sides, json, options)
+    setup = Setup("kernels", model, sizes, json, options)
     with setup.context.platform.activated():
-        kernels.run(setup.steps, setup.context, seconds, setup.report)
+        prior = getattr(setup.family.model, "text_config", None)
+        kernels.run(setup.steps, prior and prior.language, setup.context, seconds, setup.report)
 
 
 @app.command("model")
 @with_flags(engine=EngineOptions)
 def model_command(
     model: ModelName = "demo",
-    sides: Sides = None,
+    sizes: Sizes = None,
+    sources: Sources = None,
     steps: Annotated[int, typer.Option(help="Denoising steps a request.", min=1)] = 50,
     repeats: Annotated[int, typer.Option(help="Requests at each size.", min=1, max=20)] = 2,
     peer_steps: Annotated[int, typer.Option(help="Timed steps of diffusers; 0 leaves it out.", min=0)] = 10,
     compiled: Annotated[bool, typer.Option(help="Also time diffusers under torch.compile.")] = True,
+    new_shapes: Annotated[bool, typer.Option(help="Also time what a new size or length adds.")] = True,
     json: JsonPath = None,
     **options: Any,
 ) -> None:
@@ -86,18 +108,10 @@ def model_command(
     from . import model as benchmark
 
     warnings.filterwarnings("ignore", "this model does not know")  # the prompts are only digits
-    setup = Setup("model", model, sides, json, options)
-    counts = {"denoising_steps": steps, "repeats": repeats, "peer_steps": peer_steps}
+    setup = Setup("model", model, sizes, json, options, sources)
+    effort = benchmark.Effort(steps, repeats, peer_steps, compiled, new_shapes)
     with setup.context.platform.activated():
-        benchmark.run(
-            setup.checkpoint,
-            setup.options,
-            setup.steps,
-            setup.context,
-            setup.report,
-            **counts,
-            compiled=compiled,
-        )
+        benchmark.run(setup.family, setup.options, setup.steps, effort, setup.context, setup.report)
 
 
 @app.command("parity")
@@ -105,7 +119,8 @@ def model_command(
 def parity_command(
     model: ModelName = "demo",
     prompt: str = "a red circle on a blue background",
-    side: Annotated[int, typer.Option(help="The picture's side.")] = 256,
+    size: Size = "256",
+    sources: Sources = None,
     steps: Annotated[int, typer.Option(help="Denoising steps.", min=2)] = 8,
     json: JsonPath = None,
     **options: Any,
@@ -113,10 +128,9 @@ def parity_command(
     """Compare our results with diffusers'. Exits with 1 if they differ by more than rounding."""
     from . import parity
 
-    setup = Setup("parity", model, [side], json, options)
-    side = setup.steps[0].side
-    request = {**setup.options, "height": side, "width": side, "num_inference_steps": steps}
-    if not parity.run(setup.checkpoint, prompt, request, setup.context, setup.report):
+    setup = Setup("parity", model, [size], json, options, sources)
+    request = {**setup.options, "prompt": prompt, "num_inference_steps": steps}
+    if not parity.run(setup.family, request, setup.steps[0], setup.context, setup.report):
         raise typer.Exit(1)
 
 
@@ -134,14 +148,14 @@ def load_command(
     from . import load
 
     setup = Setup("load", model, None, json, options)
-    load.run(setup.checkpoint, scratch, setup.context, setup.report)
+    load.run(setup.family, scratch, setup.context, setup.report)
 
 
 @app.command("projection")
 @with_flags(engine=EngineOptions)
 def projection_command(
     model: ModelName = "demo",
-    side: Annotated[int | None, typer.Option(help="The picture's side.")] = None,
+    size: Size = "1024",
     link_gb_s: Annotated[float, typer.Option(help="GB/s that a rank sends in a collective.", min=0.01)] = 300,
     latency_us: Annotated[float, typer.Option(help="Fixed cost of a collective.", min=0)] = 15,
     json: JsonPath = None,
@@ -150,10 +164,12 @@ def projection_command(
     """Project each layout's step time on 2, 4 and 8 devices from one rank's work on this one."""
     from . import projection
 
-    setup = Setup("projection", model, None if side is None else [side], json, options)
+    setup = Setup("projection", model, [size], json, options)
+    if setup.steps[0].sources:
+        raise RequestError("`projection` measures text-to-image steps, and this model only edits")
     with setup.context.platform.activated():
         projection.run(
-            setup.model,
+            setup.family,
             setup.steps[0],
             setup.context,
             setup.report,

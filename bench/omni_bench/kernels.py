@@ -3,26 +3,28 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 import omni_kernels
 from omni_models.context import Context
+from omni_models.tokens.language_model import LanguageConfig
 
 from .report import Report, Row
 from .timing import seconds_per_kernel
-from .workload import GuidedStep, attention_rates, linear_rate, random_rows
+from .workload import GuidedStep, attention_rates, copy_rate, linear_rate, random_rows
 
 TENSOR_SETS = 4
-COPIED_BYTES = 2**28
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Case(NamedTuple):
     op: str
     shape: str
     elements_moved: int
-    arguments: Callable[[], tuple[tuple[Any, ...], dict[str, Any]]]
+    arguments: Callable[[], Arguments]
 
 
 def _memory_bound_cases(step: GuidedStep, context: Context) -> Iterator[Case]:
@@ -37,16 +39,21 @@ def _memory_bound_cases(step: GuidedStep, context: Context) -> Iterator[Case]:
             {"update": new(rows, width), "gate": new(width)},
         ),
     )
+    places = torch.arange(rows, device=context.device).roll(64)
     yield Case(
         "qk_norm_rope",
         f"{rows} x 3 x {heads} x {dim}",
         6 * rows * width,
         lambda: (
-            (new(rows, 3, heads, dim), new(dim), new(dim), new(rows, dim // 2, 2).float()),
-            {"out": new(rows, 3, heads, dim), "rows": torch.arange(rows, device=context.device).roll(64)},
+            (*new(rows, 3, heads, dim).unbind(1), new(rows, dim // 2, 2).float()),
+            {
+                "q_to": (new(rows, heads, dim), places),
+                "kv_to": (new(rows, 2, heads, dim), places),
+                "norm": omni_kernels.HeadNorm("rms", new(dim), new(dim)),
+            },
         ),
     )
-    pixels, channels = step.side**2, 96  # the autoencoder's last level
+    pixels, channels = prod(step.size), 96  # Qwen-Image's autoencoder, at its last level
     yield Case(
         "rms_norm",
         f"{pixels} x {channels}",
@@ -55,7 +62,29 @@ def _memory_bound_cases(step: GuidedStep, context: Context) -> Iterator[Case]:
     )
 
 
-def _measure(case: Case, context: Context, copy_rate: float, duration: float) -> Row:
+def _decoding_cases(config: LanguageConfig, context: Context) -> Iterator[Case]:
+    """A layer's four products, with all that is folded into each."""
+    new, width = partial(random_rows, context), config.width
+
+    def arguments(rows: int, outputs: int, inputs: int, normed: bool, gated: bool) -> Arguments:
+        folded = (
+            {"norm": new(inputs), "update": new(rows, inputs), "update_weight": new(inputs)} if normed else {}
+        )
+        return (new(rows, inputs), new(outputs, inputs) / 50), {**folded, "gated": gated}
+
+    products = [
+        ((config.heads + 2 * config.kv_heads) * config.head_dim, width, True, False),
+        (width, config.heads * config.head_dim, False, False),
+        (2 * config.mlp_width, width, True, True),
+        (width, config.mlp_width, False, False),
+    ]
+    for rows in (1, 16):
+        for product in products:
+            shape = "{} x {} x {}".format(rows, *product[:2])
+            yield Case("fused_linear", shape, prod(product[:2]), partial(arguments, rows, *product))
+
+
+def _measure(case: Case, context: Context, ceiling: float, duration: float) -> Row:
     sets = [case.arguments() for _ in range(TENSOR_SETS)]
     functions = getattr(omni_kernels, case.op), import_module(f"omni_kernels.{case.op}").reference
     ours, reference = (
@@ -69,24 +98,28 @@ def _measure(case: Case, context: Context, copy_rate: float, duration: float) ->
         "ours_us": ours * 1e6,
         "torch_us": reference * 1e6,
         "GB/s": rate / 1e9,
-        "percent_of_copy": 100 * rate / copy_rate,
+        "percent_of_copy": 100 * rate / ceiling,
     }
 
 
-def run(steps: list[GuidedStep], context: Context, duration: float, report: Report) -> None:
-    blocks = [random_rows(context, COPIED_BYTES // context.dtype.itemsize) for _ in range(2)]
-    copy_rate = (
-        2 * COPIED_BYTES / seconds_per_kernel([block.clone for block in blocks], context.platform, duration)
-    )
+def run(
+    steps: list[GuidedStep],
+    language: LanguageConfig | None,
+    context: Context,
+    duration: float,
+    report: Report,
+) -> None:
+    ceiling = copy_rate(context, duration)
     cases = [case for step in steps for case in _memory_bound_cases(step, context)]
-    rows = [_measure(case, context, copy_rate, duration) for case in cases]
-    report.add("Memory-bound kernels", [*rows, {"op": "copy", "shape": "256 MiB", "GB/s": copy_rate / 1e9}])
+    cases += _decoding_cases(language, context) if language else []
+    rows = [_measure(case, context, ceiling, duration) for case in cases]
+    report.add("Memory-bound kernels", [*rows, {"op": "copy", "shape": "256 MiB", "GB/s": ceiling / 1e9}])
     report.add(
         "Attention over both branches, and the block's bare matrix products (TFLOP/s)",
         [
             {
-                "side": step.side,
-                "lengths": " + ".join(map(str, step.lengths)),
+                "size": step.label,
+                "lengths": " + ".join(map(str, step.keys)),
                 **{name: rate / 1e12 for name, rate in attention_rates(step, context, duration).items()},
                 "linear": linear_rate(step, context, duration) / 1e12,
             }

@@ -8,24 +8,25 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from diffusers import QwenImageTransformer2DModel
 from safetensors.torch import save_file
 
-from omni_models.checkpoint.source import Checkpoint, FolderCheckpoint
+from omni_models.checkpoint.source import FolderCheckpoint
 from omni_models.context import Context
 
-from . import ours, parity, peer
+from . import parity, peer
+from .families import Family
 from .report import Report
+from .timing import free
 
 SHARDS = 9  # as published
 GRID = (8, 8)
 
 
-def _write_denoiser(checkpoint: Checkpoint, folder: Path, device: torch.device) -> int:
+def _write_denoiser(family: Family, folder: Path, device: torch.device) -> int:
     """Under diffusers' own names, in bfloat16. Returns the bytes written."""
-    skeleton = peer.empty_part(QwenImageTransformer2DModel, checkpoint, "transformer")
+    skeleton = peer.empty_part(family.their_denoiser, family.checkpoint, "transformer")
     skeleton.save_config(folder)
-    tensors = checkpoint.tensors("transformer", peer.stored_shapes(skeleton))
+    tensors = family.checkpoint.tensors("transformer", peer.stored_shapes(skeleton))
     names = list(tensors.shapes)
     weight_map: dict[str, str] = {}
     for shard in range(SHARDS):
@@ -42,29 +43,28 @@ def _write_denoiser(checkpoint: Checkpoint, folder: Path, device: torch.device) 
 
 
 @torch.no_grad()
-def run(checkpoint: Checkpoint, scratch: Path | None, context: Context, report: Report) -> None:
-    latents, prompts = ours.random_inputs(ours.denoiser_config(checkpoint), GRID[0] * GRID[1], context)
-
+def run(family: Family, scratch: Path | None, context: Context, report: Report) -> None:
     def timed(load: Callable, predict: Callable) -> tuple[float, torch.Tensor]:
-        ours.free(context)
+        free(context.platform)
         started = time.perf_counter()
         denoiser = load()
         context.platform.synchronize()
-        return time.perf_counter() - started, predict(denoiser, latents, prompts, GRID, 1.0)
+        return time.perf_counter() - started, predict(denoiser)
 
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder = Path(name) / "transformer"
-        size = _write_denoiser(checkpoint, folder, context.device)
+        size = _write_denoiser(family, folder, context.device)
         # With accelerate, diffusers too can load straight to the device.
         straight = {"device_map": str(context.device)} if find_spec("accelerate") else {}
         theirs, expected = timed(
-            lambda: QwenImageTransformer2DModel.from_pretrained(folder, dtype=context.dtype, **straight).to(
+            lambda: family.their_denoiser.from_pretrained(folder, dtype=context.dtype, **straight).to(
                 context.device
             ),
-            peer.predict,
+            lambda denoiser: family.their_velocities(denoiser, GRID, 1.0, context),
         )
         mine, got = timed(
-            lambda: ours.load_denoiser(FolderCheckpoint(name, Path(name)), context), ours.predict
+            lambda: family.load_ours("transformer", context, FolderCheckpoint(name, Path(name))),
+            lambda denoiser: denoiser(*family.arguments(denoiser, GRID, 1.0)),
         )
     row = {"GiB": size / 2**30, "ours_s": mine, "diffusers_s": theirs}
     row["output_difference"] = parity.relative_error(got, expected)

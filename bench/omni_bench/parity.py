@@ -5,14 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import omni_rt
-from omni_models.checkpoint.source import Checkpoint
 from omni_models.context import Context
+from omni_models.layers.embeddings import Grid
 
-from . import ours, peer
+from . import peer, prior
+from .families import Family
+from .families.base import grid_of
+from .families.glm_image import GlmFamily
 from .report import Report, Row
+from .timing import free
+from .workload import GuidedStep, noise_pictures
 
 SIGMAS = (1.0, 0.75, 0.5)  # exact in bfloat16; elsewhere diffusers' rounded timestep swamps the comparison
 ALLOWED_ERROR_RATIO = 1.2
@@ -23,50 +28,34 @@ def relative_error(value: Tensor, truth: Tensor) -> float:
     return ((value.double() - truth.double()).norm() / truth.double().norm()).item()
 
 
-def _widen(denoiser: Any) -> None:
-    """Compute in float32, widening one block at a time: the whole would not fit on a card."""
-
-    def to_float32(block: nn.Module, *_: object) -> None:
-        block.float()
-
-    def to_bfloat16(block: nn.Module, *_: object) -> None:
-        block.bfloat16()
-
-    for part in denoiser.children():
-        if part is not denoiser.transformer_blocks:
-            part.float()
-    for block in denoiser.transformer_blocks:
-        block.register_forward_pre_hook(to_float32)
-        block.register_forward_hook(to_bfloat16)
+def compare_rounding(mine: Tensor, theirs: Tensor, truth: Tensor) -> Row:
+    my_error, their_error = relative_error(mine, truth), relative_error(theirs, truth)
+    ratio = my_error / their_error
+    return {"ours": my_error, "theirs": their_error, "ratio": ratio, "passed": ratio <= ALLOWED_ERROR_RATIO}
 
 
 @torch.no_grad()
-def rounding_errors(checkpoint: Checkpoint, grid: tuple[int, int], context: Context) -> list[Row]:
+def rounding_errors(family: Family, grid: Grid, context: Context) -> list[Row]:
     """One denoiser call in bfloat16, ours and diffusers', each against diffusers' in float32."""
-    context = replace(context, dtype=torch.bfloat16)
-    latents, prompts = ours.random_inputs(ours.denoiser_config(checkpoint), grid[0] * grid[1], context)
-    denoiser = ours.load_denoiser(checkpoint, context)
-    mine = [ours.predict(denoiser, latents, prompts, grid, sigma) for sigma in SIGMAS]
+    context, wide = replace(context, dtype=torch.bfloat16), replace(context, dtype=torch.float32)
+    denoiser = family.load_ours("transformer", context)
+    mine = [denoiser(*family.arguments(denoiser, grid, sigma)) for sigma in SIGMAS]
     del denoiser
-    ours.free(context)
-    reference = peer.load_denoiser(checkpoint, context.device, context.dtype)
-    theirs = [peer.predict(reference, latents, prompts, grid, sigma) for sigma in SIGMAS]
-    _widen(reference)
-    rows = []
-    for sigma, my_value, their_value in zip(SIGMAS, mine, theirs, strict=True):
-        truth = peer.predict(reference, latents, [prompt.float() for prompt in prompts], grid, sigma)
-        my_error, their_error = relative_error(my_value, truth), relative_error(their_value, truth)
-        ratio = my_error / their_error
-        errors = {"ours": my_error, "diffusers": their_error, "ratio": ratio}
-        rows.append({"sigma": sigma, **errors, "passed": ratio <= ALLOWED_ERROR_RATIO})
-    return rows
+    free(context.platform)
+    reference = family.load_their_denoiser(context)
+    theirs = [family.their_velocities(reference, grid, sigma, context) for sigma in SIGMAS]
+    peer.widen(reference, reference.transformer_blocks)
+    truths = [family.their_velocities(reference, grid, sigma, wide) for sigma in SIGMAS]
+    rows = map(compare_rounding, mine, theirs, truths)
+    return [{"of": f"denoiser at sigma {sigma}", **row} for sigma, row in zip(SIGMAS, rows, strict=True)]
 
 
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # or float32 convolutions keep 10 bits
-def _compare_pictures(checkpoint: Checkpoint, prompt: str, options: dict[str, Any], context: Context) -> Row:
-    result = omni_rt.generate(prompt, **options, seed=0)
+def _compare_pictures(family: Family, options: dict[str, Any], context: Context) -> Row:
+    greedy: dict[str, Any] = {"temperature": 0} if "temperature" in family.model.defaults else {}
+    result = omni_rt.generate(**options | greedy, seed=0)
     omni_rt.close()
-    theirs = peer.draw(peer.load_pipeline(checkpoint.folder, context.device, context.dtype), result.request)
+    theirs = family.their_picture(family.their_pipeline(context), result.request)
     differences = peer.level_differences(result.images[0], theirs)
     mean_square = float(np.square(differences).mean())
     return {
@@ -78,15 +67,18 @@ def _compare_pictures(checkpoint: Checkpoint, prompt: str, options: dict[str, An
     }
 
 
-def run(
-    checkpoint: Checkpoint, prompt: str, options: dict[str, Any], context: Context, report: Report
-) -> bool:
-    rows = rounding_errors(checkpoint, (options["height"] // 16, options["width"] // 16), context)
-    report.add("Relative L2 error of one bfloat16 denoiser call, against float32", rows)
-    ours.free(context)
-    if checkpoint.folder is None:
+def run(family: Family, options: dict[str, Any], step: GuidedStep, context: Context, report: Report) -> bool:
+    rows = rounding_errors(family, grid_of(step.size), context)
+    free(context.platform)
+    if isinstance(family, GlmFamily):
+        rows.append({"of": "prior's logits", **compare_rounding(*prior.logits(family, context))})
+        free(context.platform)
+    report.add("Relative L2 error of one bfloat16 call, against float32", rows)
+    if family.checkpoint.folder is None:
         print("Whole pictures are compared only for a checkpoint with files, which diffusers can load.")
     else:
-        rows = [*rows, _compare_pictures(checkpoint, prompt, options, context)]
+        sources = noise_pictures(step.size, step.sources) or None
+        options = options | {"width": step.size[0], "height": step.size[1], "image": sources}
+        rows = [*rows, _compare_pictures(family, options, context)]
         report.add("A whole picture against diffusers'", rows[-1:])
     return all(row["passed"] is not False for row in rows)

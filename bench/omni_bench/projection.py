@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from omni_models.context import Context, Groups, Layout
-from omni_models.layers.guidance import join_branches, own_branches
+from omni_models.layers.guidance import join_branches
 from omni_models.layers.replay import Replayed
-from omni_models.model import Model
 from omni_platforms.collectives import Group
 
-from . import ours
+from .families import Family
+from .families.base import grid_of
 from .report import Report, Row
-from .timing import seconds_per_call
+from .timing import free, seconds_per_call
 from .workload import GuidedStep
 
 
@@ -49,20 +49,17 @@ class CountingGroup(Group):
 
 @torch.inference_mode()
 def measure_rank(
-    model: Model, layout: Layout, step: GuidedStep, context: Context
+    family: Family, layout: Layout, step: GuidedStep, context: Context
 ) -> tuple[float, Traffic, int]:
     """Rank 0's seconds of compute and its traffic for one step, and its bytes of denoiser weights."""
     traffic = Traffic()
     groups = Groups.connect(layout, lambda partition: CountingGroup(len(partition[0]), traffic))
     context = replace(context, groups=groups)
-    with torch.inference_mode(False):
-        denoiser = ours.load_denoiser(model.checkpoint, context)
-    latents, prompts = ours.random_inputs(step.config, step.grid**2, context)
-    conditioning = denoiser.condition(own_branches(prompts, groups.guidance), step.grid, step.grid)
-    arguments = latents, conditioning, next(denoiser.modulations([0.75]))
+    denoiser = family.load_ours("transformer", context)
+    arguments = family.arguments(denoiser, grid_of(step.size), 0.75)
 
     traffic.calls, traffic.bytes_sent = 0, 0.0
-    join_branches(denoiser(*arguments), len(prompts), groups.guidance)
+    join_branches(denoiser(*arguments), 2, groups.guidance)
     counted = replace(traffic)
     replayed = Replayed(denoiser, context)
     seconds = seconds_per_call(lambda: replayed(*arguments), context.platform, duration=1.2)
@@ -70,14 +67,14 @@ def measure_rank(
 
 
 def run(
-    model: Model, step: GuidedStep, context: Context, report: Report, *, link_gb_s: float, latency_us: float
+    family: Family, step: GuidedStep, context: Context, report: Report, *, link_gb_s: float, latency_us: float
 ) -> None:
     rows: list[Row] = []
-    for layout in model.layouts(most_ranks=8):
+    for layout in family.model.layouts(most_ranks=8):
         if layout.ranks not in (1, 2, 4, 8):
             continue
-        compute, traffic, weights = measure_rank(model, layout, step, context)
-        ours.free(context)
+        compute, traffic, weights = measure_rank(family, layout, step, context)
+        free(context.platform)
         projected = compute + traffic.bytes_sent / (link_gb_s * 1e9) + traffic.calls * latency_us * 1e-6
         rows.append(
             {
@@ -93,4 +90,4 @@ def run(
             }
         )
     assumed = f"{link_gb_s:g} GB/s a rank, {latency_us:g} µs a collective, none of it overlapped"
-    report.add(f"PROJECTED guided step at {step.side}², assuming {assumed}", rows)
+    report.add(f"PROJECTED guided step at {step.label}, assuming {assumed}", rows)

@@ -1,9 +1,16 @@
 """Timing under sustained load: a GPU runs faster in a burst than its power limit lets it go on."""
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 
 from omni_platforms import Platform
+
+
+def free(platform: Platform) -> None:
+    """Two real-size denoisers do not fit on one card."""
+    gc.collect()
+    platform.release_memory()
 
 
 def seconds_per_call(work: Callable[[], object], platform: Platform, duration: float) -> float:

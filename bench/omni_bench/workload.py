@@ -2,41 +2,45 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from omni_kernels import Sequences, attention, attention_backends
 from omni_kernels.attention import BACKENDS
 from omni_models.context import Context
-from omni_models.qwen_image.config import DenoiserConfig
+from omni_models.latents import Size
 
 from .timing import seconds_per_call, seconds_per_kernel
 
-PROMPT_TOKENS = (64, 6)  # a typical prompt, and the default negative one
+COPIED_BYTES = 2**28
 
 
 def random_rows(context: Context, *shape: int) -> Tensor:
     return torch.randn(shape, device=context.device, dtype=context.dtype)
 
 
+def noise_pictures(size: Size, count: int) -> list[Image.Image]:
+    levels = np.random.default_rng(0).integers(256, size=(count, size[1], size[0], 3), dtype=np.uint8)
+    return list(map(Image.fromarray, levels))
+
+
 @dataclass(frozen=True)
 class GuidedStep:
-    config: DenoiserConfig
-    side: int
+    config: Any  # a family's DenoiserConfig
+    size: Size
+    sources: int
+    image_rows: int  # in its largest matrix products
+    queries: list[int]  # by branch
+    keys: list[int]
 
     @property
-    def grid(self) -> int:
-        return self.side // 16
-
-    @property
-    def lengths(self) -> list[int]:
-        return [self.grid**2 + tokens for tokens in PROMPT_TOKENS]
-
-    @property
-    def image_rows(self) -> int:
-        return len(PROMPT_TOKENS) * self.grid**2
+    def label(self) -> str:
+        return "{}x{}".format(*self.size)
 
     @property
     def linear_shapes(self) -> list[tuple[int, int]]:
@@ -50,7 +54,15 @@ class GuidedStep:
     @property
     def attention_flops(self) -> int:
         """Of one block."""
-        return 4 * self.config.width * sum(length**2 for length in self.lengths)
+        return 4 * self.config.width * sum(q * k for q, k in zip(self.queries, self.keys, strict=True))
+
+
+def copy_rate(context: Context, duration: float) -> float:
+    """Bytes a second, read and written."""
+    blocks = [random_rows(context, COPIED_BYTES // context.dtype.itemsize) for _ in range(2)]
+    return (
+        2 * COPIED_BYTES / seconds_per_kernel([block.clone for block in blocks], context.platform, duration)
+    )
 
 
 def linear_rate(step: GuidedStep, context: Context, duration: float) -> float:
@@ -69,11 +81,12 @@ def linear_rate(step: GuidedStep, context: Context, duration: float) -> float:
 def attention_rates(step: GuidedStep, context: Context, duration: float) -> dict[str, float]:
     """FLOP/s of each backend that can run."""
     heads, head_dim = step.config.num_attention_heads, step.config.attention_head_dim
-    q, k, v = random_rows(context, sum(step.lengths), 3, heads, head_dim).unbind(1)
-    sequences, rates = Sequences.of(step.lengths, context.device), {}
+    q = random_rows(context, sum(step.queries), heads, head_dim)
+    k, v = random_rows(context, sum(step.keys), 2, heads, head_dim).unbind(1)
+    sequences, rates = [Sequences.of(lengths, context.device) for lengths in (step.queries, step.keys)], {}
     for name, why_not in attention_backends(context.device, context.dtype, head_dim).items():
         if why_not is None:
-            call = partial(attention, q, k, v, sequences, backend=name)
+            call = partial(attention, q, k, v, *sequences, backend=name)
             if BACKENDS[name].RECORDABLE:
                 seconds = seconds_per_kernel([call] * 4, context.platform, duration)
             else:
@@ -84,6 +97,6 @@ def attention_rates(step: GuidedStep, context: Context, duration: float) -> dict
 
 def floor_seconds(step: GuidedStep, context: Context, duration: float) -> float:
     """The step's matrix products and attention at this device's best rates, with nothing else."""
-    linear = step.linear_flops(sum(step.lengths)) / linear_rate(step, context, duration)
+    linear = step.linear_flops(sum(step.queries)) / linear_rate(step, context, duration)
     attending = step.attention_flops / max(attention_rates(step, context, duration).values())
     return step.config.num_layers * (linear + attending)

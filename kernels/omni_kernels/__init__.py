@@ -1,20 +1,31 @@
-"""Fused ops for diffusion transformers: tensors in, tensors out.
+"""Fused ops for diffusion transformers and token decoding: tensors in, tensors out.
 
 Each runs a Triton kernel where the tensor's platform has Triton, and its plain torch reference elsewhere.
 """
 
 from .attention import Sequences, attention, attention_backends
+from .decode_attention import decode_attention
+from .fused_linear import fused_linear
 from .linear_gelu import linear_gelu
 from .modulated_norm import modulated_norm
-from .qk_norm_rope import qk_norm_rope
+from .qk_norm_rope import HeadNorm, qk_norm_rope
+from .residual_norm import residual_norm
 from .rms_norm import rms_norm
+from .sample import sample
+from .swiglu import swiglu
 
 __all__ = [
+    "HeadNorm",
     "Sequences",
     "attention",
     "attention_backends",
+    "decode_attention",
+    "fused_linear",
     "linear_gelu",
     "modulated_norm",
     "qk_norm_rope",
+    "residual_norm",
     "rms_norm",
+    "sample",
+    "swiglu",
 ]

@@ -1,8 +1,12 @@
 """What every kernel file needs: Triton if it is installed, dispatch, and argument checks."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from omni_platforms import platform_of
@@ -20,6 +24,8 @@ except ImportError:  # the references need only torch, and no platform will ask 
 
 __all__ = ["TensorDescriptor", "jit", "tl"]
 
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+
 
 def runs_triton(x: Tensor) -> bool:
     return platform_of(x.device).why_no_triton() is None
@@ -34,13 +40,28 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def dense_rows(x: Tensor) -> Tensor:
+def dense_rows(x: MaybeTensor) -> MaybeTensor:
     """Kernels take any stride but the last."""
-    return x if x.stride(-1) == 1 else x.contiguous()
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
 
 
-def expect(name: str, x: Tensor, shape: tuple[int | None, ...], beside: Tensor) -> None:
+def multiplies_wide(x: Tensor) -> bool:
+    return x.dtype == torch.float32 or x.is_cpu  # the interpreter cannot multiply bfloat16
+
+
+@jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    if WIDE:
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total)
+    return total
+
+
+def expect(name: str, x: Tensor | None, shape: tuple[int | None, ...], beside: Tensor) -> None:
     """Refuse a tensor that would send a kernel out of bounds. None in `shape` allows any size."""
+    if x is None or (x.shape == shape and x.device == beside.device):
+        return
     if x.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, x.shape, strict=True)):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(x.shape)}, expected [{wanted}]")

@@ -1,126 +1,214 @@
-"""QK norm and rotary positions, writing each row to its place in the attention sequence."""
+"""QK norm and rotary positions, writing each row to its place in the attention sequence or the cache."""
 
 from __future__ import annotations
+
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
-from .rms_norm import reference as rms_norm
 
 HEADS_PER_PROGRAM = 8
 
 
+class HeadNorm(NamedTuple):
+    """A norm over each head of Q and of K. "layer" subtracts the mean first; the weights are `[dim]`."""
+
+    kind: Literal["rms", "layer"] = "rms"
+    q_weight: Tensor | None = None
+    k_weight: Tensor | None = None
+    eps: float = 1e-6
+
+
 def reference(
-    qkv: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     rotation: Tensor,
     *,
-    out: Tensor,
-    rows: Tensor,
-    eps: float = 1e-6,
+    q_to: tuple[Tensor, Tensor],
+    kv_to: tuple[Tensor, Tensor],
+    norm: HeadNorm | None = None,
+    pair_distance: int = 1,
 ) -> None:
-    cos, sin = rotation[:, None].unbind(-1)
-    for part, weight in enumerate((q_weight, k_weight)):
-        even, odd = rms_norm(qkv[:, part].float(), weight, eps=eps).unflatten(-1, (-1, 2)).unbind(-1)
-        turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
-        out[rows, part] = turned.flatten(-2).to(out.dtype)
-    out[rows, 2] = qkv[:, 2].to(out.dtype)
+    cos, sin = rotation.unflatten(1, (1, -1, pair_distance)).unbind(-1)
+
+    def turned(x: Tensor, weight: Tensor | None) -> Tensor:
+        if norm is not None:
+            x = x - x.mean(-1, keepdim=True) if norm.kind == "layer" else x
+            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
+        first, second = (x if weight is None else x * weight).unflatten(2, (-1, 2, pair_distance)).unbind(3)
+        return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=3).flatten(2)
+
+    (q_out, q_rows), (kv_out, kv_rows) = q_to, kv_to
+    q_out[q_rows] = turned(q.float(), norm.q_weight if norm else None).to(q_out.dtype)
+    kv_out[kv_rows, 0] = turned(k.float(), norm.k_weight if norm else None).to(kv_out.dtype)
+    kv_out[kv_rows, 1] = v.to(kv_out.dtype)
 
 
-@jit(do_not_specialize=["out_rows"])
-def _kernel(
-    qkv_ptr: tl.tensor,
-    q_weight_ptr: tl.tensor,
-    k_weight_ptr: tl.tensor,
-    rotation_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
-    out_rows: tl.tensor,
-    row_stride: tl.tensor,
-    part_stride: tl.tensor,
-    head_stride: tl.tensor,
-    eps: tl.tensor,
-    HEADS: tl.constexpr,
+@jit
+def _load_pairs(
+    ptr: tl.tensor, inside: tl.tensor, DIM: tl.constexpr, DISTANCE: tl.constexpr, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """From a column of pointers to heads, the first and the second channel of each pair."""
+    if DISTANCE == 1:  # one wide load; every other channel would not be vectorised
+        channels = tl.arange(0, 2 * PAIRS)[None, :]
+        x = tl.load(ptr + channels, inside & (channels < DIM), other=0.0)
+        first, second = tl.split(x.reshape(x.shape[0], PAIRS, 2))
+    else:
+        pairs = tl.arange(0, PAIRS)[None, :]
+        ptr += pairs // DISTANCE * 2 * DISTANCE + pairs % DISTANCE
+        first = tl.load(ptr, inside & (pairs < DIM // 2), other=0.0)
+        second = tl.load(ptr + DISTANCE, inside & (pairs < DIM // 2), other=0.0)
+    return first.to(tl.float32), second.to(tl.float32)
+
+
+@jit
+def _store_pairs(
+    ptr: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    inside: tl.tensor,
     DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
+    DISTANCE: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
-    groups: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    row = (tl.program_id(0) // groups).to(tl.int64)
-    heads = tl.program_id(0) % groups * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    channels = tl.arange(0, BLOCK_DIM)[None, :]
-    inside = (heads < HEADS) & (channels < DIM)
-    source = qkv_ptr + row * row_stride + heads * head_stride + channels
-    q = tl.load(source, inside, other=0.0)
-    k = tl.load(source + part_stride, inside, other=0.0)
-    v = tl.load(source + 2 * part_stride, inside, other=0.0)
-    rotation = tl.load(rotation_ptr + row * DIM + channels, channels < DIM, other=0.0)
-
-    target_row = tl.load(rows_ptr + row).to(tl.int64)
-    inside &= (target_row >= 0) & (target_row < out_rows)
-    target = out_ptr + (target_row * 3 * HEADS + heads) * DIM + channels
-    tl.store(target, _norm_and_turn(q, q_weight_ptr, rotation, channels, eps, DIM), inside)
-    tl.store(target + HEADS * DIM, _norm_and_turn(k, k_weight_ptr, rotation, channels, eps, DIM), inside)
-    tl.store(target + 2 * HEADS * DIM, v, inside)
+    if DISTANCE == 1:
+        channels = tl.arange(0, 2 * PAIRS)[None, :]
+        x = tl.join(first, second).reshape(first.shape[0], 2 * PAIRS)
+        tl.store(ptr + channels, x, inside & (channels < DIM))
+    else:
+        pairs = tl.arange(0, PAIRS)[None, :]
+        ptr += pairs // DISTANCE * 2 * DISTANCE + pairs % DISTANCE
+        tl.store(ptr, first, inside & (pairs < DIM // 2))
+        tl.store(ptr + DISTANCE, second, inside & (pairs < DIM // 2))
 
 
 @jit
 def _norm_and_turn(
-    x: tl.tensor,
+    x: tl.tuple,
     weight_ptr: tl.tensor,
-    rotation: tl.tensor,
-    channels: tl.tensor,
+    turn: tl.tuple,
     eps: tl.tensor,
+    NORM: tl.constexpr,
     DIM: tl.constexpr,
-) -> tl.tensor:
-    x = x.to(tl.float32)
-    weight = tl.load(weight_ptr + channels, channels < DIM, other=0.0).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps) * weight
-    even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-    cos, sin = tl.split(rotation.reshape(1, x.shape[1] // 2, 2))
-    return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(x.shape[0], x.shape[1])
+    DISTANCE: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    first, second = x
+    if NORM == "layer":
+        mean = tl.where(tl.arange(0, PAIRS) < DIM // 2, tl.sum(first + second, 1, keep_dims=True) / DIM, 0.0)
+        first, second = first - mean, second - mean
+    if NORM is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / DIM + eps)
+        first, second = first * scale, second * scale
+    if weight_ptr is not None:
+        first_weight, second_weight = _load_pairs(weight_ptr, True, DIM, DISTANCE, PAIRS)
+        first, second = first * first_weight, second * second_weight
+    cos, sin = turn
+    return first * cos - second * sin, second * cos + first * sin
+
+
+@jit(do_not_specialize=["q_out_rows", "kv_out_rows"], do_not_specialize_on_alignment=["kv_rows_ptr"])
+def _kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    rotation_ptr: tl.tensor,
+    q_weight_ptr: tl.tensor,
+    k_weight_ptr: tl.tensor,
+    q_out_ptr: tl.tensor,
+    q_rows_ptr: tl.tensor,
+    kv_out_ptr: tl.tensor,
+    kv_rows_ptr: tl.tensor,
+    q_out_rows: tl.tensor,
+    kv_out_rows: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    eps: tl.tensor,
+    NORM: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DISTANCE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    groups: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    row = (tl.program_id(0) // groups).to(tl.int64)
+    heads = tl.program_id(0) % groups * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    channels = tl.arange(0, 2 * PAIRS)[None, :]
+    q = _load_pairs(q_ptr + row * q_stride + heads * DIM, heads < HEADS, DIM, DISTANCE, PAIRS)
+    k = _load_pairs(k_ptr + row * k_stride + heads * DIM, heads < KV_HEADS, DIM, DISTANCE, PAIRS)
+    v = tl.load(v_ptr + row * v_stride + heads * DIM + channels, (heads < KV_HEADS) & (channels < DIM))
+    turn = _load_pairs(rotation_ptr + row * DIM, True, DIM, 1, PAIRS)
+    q_row, kv_row = tl.load(q_rows_ptr + row).to(tl.int64), tl.load(kv_rows_ptr + row).to(tl.int64)
+
+    first, second = _norm_and_turn(q, q_weight_ptr, turn, eps, NORM, DIM, DISTANCE, PAIRS)
+    inside = (heads < HEADS) & (q_row >= 0) & (q_row < q_out_rows)
+    _store_pairs(q_out_ptr + (q_row * HEADS + heads) * DIM, first, second, inside, DIM, DISTANCE, PAIRS)
+    first, second = _norm_and_turn(k, k_weight_ptr, turn, eps, NORM, DIM, DISTANCE, PAIRS)
+    inside = (heads < KV_HEADS) & (kv_row >= 0) & (kv_row < kv_out_rows)
+    target = kv_out_ptr + (kv_row * 2 * KV_HEADS + heads) * DIM
+    _store_pairs(target, first, second, inside, DIM, DISTANCE, PAIRS)
+    tl.store(target + KV_HEADS * DIM + channels, v, inside & (channels < DIM))
 
 
 def qk_norm_rope(
-    qkv: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     rotation: Tensor,
     *,
-    out: Tensor,
-    rows: Tensor,
-    eps: float = 1e-6,
+    q_to: tuple[Tensor, Tensor],
+    kv_to: tuple[Tensor, Tensor],
+    norm: HeadNorm | None = None,
+    pair_distance: int = 1,
 ) -> None:
-    """RMS-norm each head of Q and K, turn adjacent channel pairs, and write Q, K and V to `out[rows]`.
+    """Norm each head of Q and K, turn their channels in pairs, and write Q, K and V to the given rows.
 
-    `qkv` is `[n, 3, heads, dim]`, the weights `[dim]`, and `rotation` float32 `[n, dim / 2, 2]`: each
-    pair's cosine and sine. `out` is contiguous `[any, 3, heads, dim]` and `rows` holds `n` distinct rows
-    of it. Computes in float32 and rounds once.
+    `q` is `[n, heads, dim]`, and `k` and `v` may have fewer heads. `rotation` is float32
+    `[n, dim / 2, 2]`: each pair's cosine and sine. A channel pairs with the one `pair_distance` after
+    it: 1 turns neighbours, and `dim / 2` halves. `q_to` is a contiguous `[any, heads, dim]` with `n`
+    distinct rows of it, and `kv_to` the same for a `[any, 2, key heads, dim]`. Computes in float32 and
+    rounds once.
     """
-    expect("qkv", qkv, (None, 3, None, None), qkv)
-    count, _, heads, dim = qkv.shape
-    expect("q_weight", q_weight, (dim,), qkv)
-    expect("k_weight", k_weight, (dim,), qkv)
-    expect("rotation", rotation, (count, dim // 2, 2), qkv)
-    expect("out", out, (None, 3, heads, dim), qkv)
-    expect("rows", rows, (count,), qkv)
-    if dim % 2 or rotation.dtype != torch.float32 or not out.is_contiguous():
-        raise ValueError("qk_norm_rope needs an even head size, a float32 rotation and a contiguous out")
-    if not runs_triton(qkv):
-        return reference(qkv, q_weight, k_weight, rotation, out=out, rows=rows, eps=eps)
+    expect("q", q, (None, None, None), q)
+    (count, heads, dim), (q_out, q_rows), (kv_out, kv_rows) = q.shape, q_to, kv_to
+    expect("k", k, (count, None, dim), q)
+    expect("v", v, k.shape, q)
+    expect("rotation", rotation, (count, dim // 2, 2), q)
+    for name, (out, rows), like in (("q_to", q_to, q.shape[1:]), ("kv_to", kv_to, (2, *k.shape[1:]))):
+        expect(f"{name}[0]", out, (None, *like), q)
+        expect(f"{name}[1]", rows, (count,), q)
+    kind, q_weight, k_weight, eps = norm or (None, None, None, 0.0)
+    expect("norm.q_weight", q_weight, (dim,), q)
+    expect("norm.k_weight", k_weight, (dim,), q)
+    if norm is not None and kind not in ("rms", "layer"):
+        raise ValueError(f"norm.kind is {kind!r}, expected 'rms' or 'layer'")
+    if pair_distance < 1 or dim % (2 * pair_distance) or k.shape[1] > heads:
+        raise ValueError("twice pair_distance must divide the head size, and k have no more heads than q")
+    if rotation.dtype != torch.float32 or not (q_out.is_contiguous() and kv_out.is_contiguous()):
+        raise ValueError("qk_norm_rope needs a float32 rotation and contiguous targets")
+    if not runs_triton(q):
+        return reference(q, k, v, rotation, q_to=q_to, kv_to=kv_to, norm=norm, pair_distance=pair_distance)
 
-    qkv = dense_rows(qkv)
+    q, k, v = (x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v))
     block_heads = min(next_power_of_2(heads), HEADS_PER_PROGRAM)
-    with on_device_of(qkv):
+    with on_device_of(q):
         _kernel[(count * -(-heads // block_heads),)](
-            *(qkv, dense_rows(q_weight), dense_rows(k_weight), rotation.contiguous()),
-            *(out, dense_rows(rows), len(out), *qkv.stride()[:3], eps),
+            *(q, k, v, rotation.contiguous(), dense_rows(q_weight), dense_rows(k_weight)),
+            *(q_out, dense_rows(q_rows), kv_out, dense_rows(kv_rows), len(q_out), len(kv_out)),
+            *(q.stride(0), k.stride(0), v.stride(0), eps),
+            NORM=kind,
             HEADS=heads,
+            KV_HEADS=k.shape[1],
             DIM=dim,
+            DISTANCE=pair_distance,
             BLOCK_HEADS=block_heads,
-            BLOCK_DIM=next_power_of_2(dim),
-            num_warps=4,
+            PAIRS=next_power_of_2(dim // 2),
+            num_warps=4 if pair_distance == 1 else 2,
         )
     return None

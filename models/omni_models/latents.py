@@ -1,28 +1,37 @@
 """Between noise, latent grids, rows of patches and pictures."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
+from .context import Context
 from .errors import NonFiniteError
+from .layers.embeddings import Grid
+
+PATCH = 2
+Size = tuple[int, int]  # width, height
 
 
-def draw_noise(seed: int, channels: int, height: int, width: int) -> Tensor:
-    """On the CPU in float32, so that a seed means the same on every device and rank."""
+def draw_noise(seed: int, channels: int, grid: Grid) -> Tensor:
+    """As patches. On the CPU in float32, so that a seed means the same on every device and rank."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(channels, height, width, generator=generator, dtype=torch.float32)
+    shape = (channels, PATCH * grid[0], PATCH * grid[1])
+    return to_patches(torch.randn(shape, generator=generator, dtype=torch.float32))
 
 
-def to_patches(grid: Tensor, patch: int) -> Tensor:
-    """`[channels, height, width]` to `[patches, channels * patch²]`."""
-    channels, height, width = grid.shape
-    cells = grid.view(channels, height // patch, patch, width // patch, patch)
-    return cells.permute(1, 3, 0, 2, 4).reshape(-1, channels * patch**2)
+def to_patches(latents: Tensor) -> Tensor:
+    """`[channels, height, width]` to `[patches, channels * PATCH²]`."""
+    channels, height, width = latents.shape
+    cells = latents.reshape(channels, height // PATCH, PATCH, width // PATCH, PATCH)
+    return cells.permute(1, 3, 0, 2, 4).reshape(-1, channels * PATCH**2)
 
 
-def from_patches(patches: Tensor, rows: int, patch: int) -> Tensor:
-    cells = patches.view(rows, len(patches) // rows, -1, patch, patch)
-    return cells.permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2)
+def from_patches(patches: Tensor, grid: Grid) -> Tensor:
+    return patches.view(*grid, -1, PATCH, PATCH).permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2)
 
 
 def require_finite(x: Tensor, what: str) -> None:
@@ -33,8 +42,36 @@ def require_finite(x: Tensor, what: str) -> None:
         )
 
 
-def to_picture(pixels: Tensor) -> Image.Image:
-    """`[3, height, width]`, nominally in [-1, 1]."""
-    require_finite(pixels, "decoded pixels")
-    levels = ((pixels.float() / 2 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8)
-    return Image.fromarray(levels.permute(1, 2, 0).contiguous().cpu().numpy())
+class Autoencoder(nn.Module):
+    """Turns pictures into the denoiser's float32 patches and back. A family supplies the two networks."""
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], downscale: int, context: Context) -> None:
+        super().__init__()
+        self.channels, self.patch_pixels, self.context = len(mean), downscale * PATCH, context
+        statistics = torch.tensor([mean, std], dtype=torch.float32, device=context.device)
+        self.mean, self.std = statistics[..., None, None]
+
+    @abstractmethod
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        """From `[1, 3, height, width]` in [-1, 1] to the posterior's mean."""
+
+    @abstractmethod
+    def decode_latents(self, latents: Tensor) -> Tensor: ...
+
+    def grid(self, size: Size) -> Grid:
+        return size[1] // self.patch_pixels, size[0] // self.patch_pixels
+
+    def encode(self, picture: Image.Image, size: Size) -> Tensor:
+        levels = torch.from_numpy(np.array(picture.resize(size, Image.Resampling.LANCZOS)))
+        pixels = levels.to(self.context.device)[None].permute(0, 3, 1, 2).float() / 255 * 2 - 1
+        with self.context.platform.varying_shapes():
+            latents = self.encode_pixels(pixels.to(self.context.dtype))[0]
+        return to_patches((latents - self.mean) / self.std)
+
+    def decode(self, patches: Tensor, grid: Grid) -> Image.Image:
+        latents = from_patches(patches, grid) * self.std + self.mean
+        with self.context.platform.varying_shapes():
+            pixels = self.decode_latents(latents[None].to(self.context.dtype))[0]
+        require_finite(pixels, "decoded pixels")
+        levels = ((pixels.float() / 2 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8)
+        return Image.fromarray(levels.permute(1, 2, 0).contiguous().cpu().numpy())

@@ -2,10 +2,10 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from PIL.Image import Image
 from pydantic import ConfigDict, PositiveInt, with_config
@@ -17,6 +17,8 @@ from .checkpoint.loading import Component, count_parameters, load, open_checked
 from .checkpoint.source import Checkpoint
 from .context import Context, Groups, Layout
 from .errors import RequestError
+from .latents import Size
+from .tokens.decoder import Sampling
 
 LONGEST_SIDE = 4096
 MOST_PIXELS = 2048 * 2048
@@ -35,6 +37,17 @@ class Request:
     guidance_scale: float
     seed: int
     extra_args: dict[str, Any]
+    image: Sequence[Image] = ()  # RGB
+    mask_image: Image | None = None  # 255 where the first source may change
+    temperature: float | None = None  # these four are None for a model that draws no tokens
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def options(self) -> dict[str, Any]:
+        """As a user would pass them. What the request has no use for is left out."""
+        options = {**vars(self), "image": list(self.image) or None, "extra_args": dict(self.extra_args)}
+        return {name: x for name, x in options.items() if x is not None or name == "negative_prompt"}
 
 
 @dataclass(frozen=True)
@@ -89,7 +102,8 @@ class Card:
 class Model(ABC):
     """A checkpoint whose small files have been read: enough to judge a request before any weights load."""
 
-    defaults: ClassVar[Defaults]
+    defaults: dict[str, Any]
+    source_counts: range  # how many pictures a request may bring
     side_multiple: int
     head_dim: int
 
@@ -99,6 +113,10 @@ class Model(ABC):
 
     @abstractmethod
     def fits(self, layout: Layout) -> bool: ...
+
+    @abstractmethod
+    def size_of_edit(self, sources: Sequence[Size]) -> Size:
+        """Where the request names no size."""
 
     @abstractmethod
     def finish(self, request: Request) -> Request:
@@ -140,8 +158,12 @@ class Model(ABC):
 
     def resolve(self, options: Mapping[str, Any]) -> tuple[Request, list[str]]:
         """Decide what well-typed `options` leave unset. Also returns notes for the user."""
+        for name in Sampling._fields:
+            if name in options and name not in self.defaults:
+                raise RequestError(f"{name} has no effect on {self.checkpoint.name}, which draws no tokens")
         chosen: dict[str, Any] = {"negative_prompt": None, "num_images_per_prompt": 1, "extra_args": {}}
-        chosen |= {"seed": secrets.randbelow(2**32), **self.defaults, **self.card.defaults, **options}
+        chosen |= {"seed": secrets.randbelow(2**32), **self.defaults, **self.card.defaults}
+        chosen |= {**self._size_from_sources(options.get("image", ()), options.get("mask_image")), **options}
         notes = []
         for side in ("height", "width"):
             asked = chosen[side]
@@ -159,3 +181,23 @@ class Model(ABC):
             )
         notes += self.card.notes_on(chosen["prompt"], (chosen["width"], chosen["height"]))
         return self.finish(Request(**chosen)), notes
+
+    def _size_from_sources(self, sources: Sequence[Image], mask: Image | None) -> dict[str, int]:
+        name, counts = self.checkpoint.name, self.source_counts
+        if sources and not counts[-1]:
+            raise RequestError(f"{name} cannot edit, so it takes no image; Qwen-Image-Edit and GLM-Image can")
+        if len(sources) not in counts:
+            allowed = f"{counts[0]} to {counts[-1]} pictures" if len(counts) > 1 else "one picture"
+            raise RequestError(f"image must be {allowed} for {name}, not {len(sources)}")
+        if mask is not None and not sources:
+            raise RequestError("mask_image needs an image to lie on")
+        if mask is not None and mask.size != sources[0].size:
+            sizes = ["{}x{}".format(*picture.size) for picture in (mask, sources[0])]
+            raise RequestError(f"mask_image is {sizes[0]}, and must have the first image's size, {sizes[1]}")
+        if not sources:
+            return {}
+        # A masked result goes back into the first source, so it has to have that one's shape.
+        width, height = self.size_of_edit(
+            [source.size for source in (sources if mask is None else sources[:1])]
+        )
+        return {"width": width, "height": height}

@@ -1,19 +1,32 @@
 """From what a user calls a model to the family that runs it."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from .checkpoint.dummy import DummyCheckpoint
 from .checkpoint.hub import HubCheckpoint
 from .checkpoint.source import Checkpoint, FolderCheckpoint
 from .errors import CheckpointError, RequestError
+from .glm_image import published as glm_image
 from .model import Model
-from .qwen_image import published
+from .qwen_image import published as qwen_image
 from .qwen_image.model import QwenImage
+from .qwen_image.template import VARIANTS
+
+
+def _glm_image(checkpoint: Checkpoint) -> Model:
+    from .glm_image.model import GlmImage  # it imports diffusers, which takes seconds
+
+    return GlmImage(checkpoint)
+
 
 DEMO_FOLDER = Path(__file__).parent / "demo"
-FAMILIES = {"QwenImagePipeline": QwenImage}
-PUBLISHED = {"Qwen/Qwen-Image": published.CONFIGS, "Qwen/Qwen-Image-2512": published.CONFIGS}
+FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
+    **dict.fromkeys(VARIANTS, QwenImage),
+    "GlmImagePipeline": _glm_image,
+}
+PUBLISHED = {**qwen_image.MODELS, "zai-org/GLM-Image": glm_image.CONFIGS}
 
 
 def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:

@@ -39,5 +39,6 @@ def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> 
     for name in names:
         if name not in known:
             near = get_close_matches(str(name), known, n=1)
-            hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}"
+            hint = f"choose from {', '.join(known)}" if known else "this model has none"
+            hint = f"did you mean {near[0]!r}?" if near else hint
             raise RequestError(f"unknown {what} {name!r}; {hint}")

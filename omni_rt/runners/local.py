@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from functools import partial
 
 import torch
@@ -84,7 +83,7 @@ class LocalRunner(Runner):
                 preview = None if step.preview is None else partial(self._draw, step.preview)
                 yield Progress(step.stage, step.step, step.total, _preview=preview)
         peak = self._platform.peak_memory() / 2**20
-        return Result(output.images, request.seed, asdict(request), output.usage, dict(durations), peak)
+        return Result(output.images, request.seed, request.options(), output.usage, dict(durations), peak)
 
     def _draw(self, preview: Callable[[], Image]) -> Image:
         with self._on_device():

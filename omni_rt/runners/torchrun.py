@@ -8,10 +8,11 @@ import os
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
+from PIL.Image import Image
 
 from omni_models.context import Layout
 from omni_models.errors import EngineError, RequestError
@@ -66,6 +67,10 @@ def _answer_roll_call(plan: Plan, device: torch.device) -> RollCall:
     return roll_call
 
 
+def _fingerprint(picture: Image) -> object:
+    return picture.size, zlib.crc32(picture.tobytes())
+
+
 class TorchrunRunner(LocalRunner):
     def __init__(self, plan: Plan) -> None:
         local_rank = int(os.environ["LOCAL_RANK"])
@@ -98,7 +103,7 @@ class TorchrunRunner(LocalRunner):
             raise Broken(f"another rank is gone ({error})") from None
 
     def run(self, request: Request) -> Generator[Progress, None, Result]:
-        unseeded = json.dumps(asdict(replace(request, seed=0)), sort_keys=True).encode()
+        unseeded = json.dumps(vars(request) | {"seed": 0}, sort_keys=True, default=_fingerprint).encode()
         digests, seeds = zip(*self._share(zlib.crc32(unseeded), request.seed), strict=True)
         if len(set(digests)) > 1:
             raise RequestError("under torchrun every rank must submit the same requests in the same order")

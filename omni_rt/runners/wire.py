@@ -1,7 +1,6 @@
-"""Messages between the engine and its workers: JSON, then raw RGB for each picture. Nothing is pickled."""
+"""Messages between the engine and its workers: JSON, then raw pixels for each picture. Nothing is pickled."""
 
 import json
-from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -10,14 +9,23 @@ from PIL import Image
 Message = dict[str, Any]
 
 
-def send(connection: Connection, kind: str, images: Sequence[Image.Image] = (), **content: object) -> None:
-    sizes = [image.size for image in images]
-    connection.send_bytes(json.dumps({"kind": kind, "images": sizes, **content}).encode())
-    for image in images:
-        connection.send_bytes(image.tobytes())
+def send(connection: Connection, kind: str, **content: object) -> None:
+    """`content` is plain data, with PIL images anywhere in it."""
+    pictures = []
+
+    def stand_in(picture: Image.Image) -> Message:
+        pictures.append(picture)
+        return {"picture mode": picture.mode, "size": picture.size}
+
+    connection.send_bytes(json.dumps({"kind": kind, **content}, default=stand_in).encode())
+    for picture in pictures:
+        connection.send_bytes(picture.tobytes())
 
 
 def receive(connection: Connection) -> Message:
-    message = json.loads(connection.recv_bytes())
-    message["images"] = [Image.frombytes("RGB", size, connection.recv_bytes()) for size in message["images"]]
-    return message
+    def restore(part: Message) -> object:
+        if "picture mode" not in part:
+            return part
+        return Image.frombytes(part["picture mode"], part["size"], connection.recv_bytes())
+
+    return json.loads(connection.recv_bytes(), object_hook=restore)

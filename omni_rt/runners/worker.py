@@ -73,18 +73,18 @@ class Worker:
         try:
             self._latest = next(self._steps)
         except StopIteration as finished:
-            result = dict(vars(finished.value))
-            images = result.pop("images")
-            send(self._connection, "result", images if self._rank == 0 else (), result=result)
+            # The engine has the request, and needs the pictures only once.
+            images = finished.value.images if self._rank == 0 else []
+            send(
+                self._connection, "result", result=vars(finished.value) | {"images": images, "request": None}
+            )
         else:
             progress = dict(vars(self._latest))
             previewable = progress.pop("_preview") is not None
             send(self._connection, "progress", progress=progress, previewable=previewable)
 
     def _preview(self, message: Message) -> None:
-        picture = self._latest.preview()
-        assert picture is not None
-        send(self._connection, "preview", [picture])
+        send(self._connection, "preview", picture=self._latest.preview())
 
     def _drop(self, message: Message) -> None:
         self._steps.close()

@@ -12,7 +12,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from dataclasses import asdict
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import cast
 
@@ -81,7 +80,7 @@ class WorkerRunner(Runner):
         asked, replies = self._connections[:ranks], {}
         for connection in asked:
             with suppress(OSError):  # a dead worker shows below, as the end of its pipe
-                send(connection, kind, **content)  # type: ignore[arg-type]
+                send(connection, kind, **content)
         while waiting := [connection for connection in asked if connection not in replies]:
             connection = cast(Connection, wait(waiting)[0])
             try:
@@ -107,7 +106,7 @@ class WorkerRunner(Runner):
         return next(map(self._obituary, dead), None)
 
     def run(self, request: Request) -> Generator[Progress, None, Result]:
-        replies = self._ask("start", request=asdict(request))
+        replies = self._ask("start", request=vars(request))
         while (first := replies[0])["kind"] == "progress":
             try:
                 yield Progress(**first["progress"], _preview=self._preview if first["previewable"] else None)
@@ -116,10 +115,10 @@ class WorkerRunner(Runner):
                 raise
             replies = self._ask("step")
         peak = max(reply["result"]["peak_memory_mb"] for reply in replies)
-        return Result(first["images"], **first["result"] | {"peak_memory_mb": peak})
+        return Result(**first["result"] | {"request": request.options(), "peak_memory_mb": peak})
 
     def _preview(self) -> Image:
-        return self._ask("preview", ranks=1)[0]["images"][0]
+        return self._ask("preview", ranks=1)[0]["picture"]
 
     def on_silence(self, give_up: Callable[[str], None], is_busy: Callable[[], bool]) -> None:
         def watch() -> None:

@@ -4,11 +4,11 @@ from functools import cache
 
 import torch
 
-from .base import AttentionTiles, Platform, Recorder
+from .base import Platform, Recorder, Tiles
 from .cpu import Cpu
 from .cuda import Cuda
 
-__all__ = ["PLATFORMS", "AttentionTiles", "Platform", "Recorder", "choose_devices", "platform_of"]
+__all__ = ["PLATFORMS", "Platform", "Recorder", "Tiles", "choose_devices", "platform_of"]
 
 PLATFORMS: tuple[type[Platform], ...] = (Cuda, Cpu)  # best first
 

@@ -13,11 +13,11 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class AttentionTiles:
-    """Launch settings of the Triton attention kernel."""
+class Tiles:
+    """Launch settings of a Triton kernel that multiplies matrices."""
 
-    queries: int
-    keys: int
+    rows: int
+    columns: int
     warps: int
     stages: int
 
@@ -69,7 +69,12 @@ class Platform(ABC):
         """Most bytes held since `reset_peak_memory`."""
 
     @abstractmethod
-    def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> AttentionTiles: ...
+    def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
+        """Queries by keys."""
+
+    @abstractmethod
+    def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
+        """Of the weights. They must not depend on the batch, or a row's rounding would."""
 
     def flash_attention_modules(self) -> tuple[str, ...]:
         """Modules with a `flash_attn_varlen_func` that can run here, best first."""

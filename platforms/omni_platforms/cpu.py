@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 import torch
 
-from .base import AttentionTiles, Platform
+from .base import Platform, Tiles
 
 
 class Cpu(Platform):
@@ -45,8 +45,11 @@ class Cpu(Platform):
         """The process's high-water mark, which cannot be reset."""
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> AttentionTiles:
-        return AttentionTiles(queries=64, keys=32, warps=4, stages=1)
+    def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
+        return Tiles(rows=64, columns=32, warps=4, stages=1)
+
+    def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
+        return Tiles(rows=64, columns=128, warps=4, stages=1)
 
     def rank_environment(self, rank: int, devices: Sequence[torch.device]) -> dict[str, str]:
         return {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // len(devices)))}

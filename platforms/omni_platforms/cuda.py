@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .base import AttentionTiles, Platform, Recorder, T
+from .base import Platform, Recorder, T, Tiles
 
 AMPERE, HOPPER = 8, 9
 _SDPA_FLAGS = threading.RLock()  # they are process-wide: two engines could restore them out of order
@@ -68,12 +68,15 @@ class Cuda(Platform):
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> AttentionTiles:
+    def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
         if dtype == torch.float32 or head_dim > 128:
-            return AttentionTiles(queries=32, keys=32, warps=4, stages=1)
+            return Tiles(rows=32, columns=32, warps=4, stages=1)
         if self._properties.major == HOPPER:
-            return AttentionTiles(queries=128, keys=128, warps=8, stages=3)
-        return AttentionTiles(queries=128, keys=32, warps=4, stages=2)
+            return Tiles(rows=128, columns=128, warps=8, stages=3)
+        return Tiles(rows=128, columns=32, warps=4, stages=2)
+
+    def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
+        return Tiles(rows=32, columns=512 // dtype.itemsize, warps=4, stages=4)
 
     def flash_attention_modules(self) -> tuple[str, ...]:
         if self._properties.major != HOPPER:

@@ -5,16 +5,17 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from omni_bench import cli, peer
-from omni_bench.workload import GuidedStep
-from omni_models.qwen_image.config import DenoiserConfig
+from omni_bench import cli
+from omni_bench.families import family_of
+from omni_bench.families.qwen_image import QwenFamily
+from omni_models.registry import open_model
 
 
 @pytest.fixture
 def bench(tiny, tmp_path):
-    def run(*arguments, exit_code=0):
+    def run(*arguments, model=tiny, exit_code=0):
         path = tmp_path / "out.json"
-        common = ["--model", tiny, "--device", "cpu", "--json", path]
+        common = ["--model", model, "--device", "cpu", "--json", path]
         result = CliRunner().invoke(cli.app, list(map(str, [*arguments, *common])), catch_exceptions=False)
         assert result.exit_code == exit_code
         tables = json.loads(path.read_text())["tables"]
@@ -25,23 +26,23 @@ def bench(tiny, tmp_path):
 
 
 def test_model(bench):
-    _, requests, _, (step,) = bench("model", "--side", 32, "--steps", 2, "--peer-steps", 2, "--no-compiled")
+    _, requests, _, (step,) = bench("model", "--size", 32, "--steps", 2, "--peer-steps", 2, "--no-compiled")
     assert [request["prompt_tokens"] for request in requests] == [65, 66]
     assert step["ours_ms"] == pytest.approx(1e3 * sum(request["denoise_s"] for request in requests) / 4)
     assert step["vs_eager"] == pytest.approx(step["eager_ms"] / step["ours_ms"])
 
 
 def test_kernels(bench):
-    memory_bound, (rates,) = bench("kernels", "--side", 32, "--seconds", 0)
+    memory_bound, (rates,) = bench("kernels", "--size", 32, "--seconds", 0)
     assert [row["op"] for row in memory_bound] == ["modulated_norm", "qk_norm_rope", "rms_norm", "copy"]
     assert rates["lengths"] == "68 + 10" and rates["sdpa"] > 0
 
 
 def test_parity_passes_and_can_fail(bench, monkeypatch):
-    arguments = ("parity", "--side", 48, "--steps", 2)
+    arguments = ("parity", "--size", 48, "--steps", 2)
     assert all(row["passed"] for table in bench(*arguments) for row in table)
-    draw = peer.draw
-    monkeypatch.setattr(peer, "draw", lambda pipeline, request: draw(pipeline, request | {"seed": 9}))
+    draw = QwenFamily.their_picture
+    monkeypatch.setattr(QwenFamily, "their_picture", lambda *given: draw(*given[:2], given[2] | {"seed": 9}))
     assert not bench(*arguments, exit_code=1)[-1][0]["passed"]
 
 
@@ -51,7 +52,7 @@ def test_load_gives_diffusers_output(bench):
 
 def test_projection_counts_the_bytes_sent(bench, monkeypatch):
     monkeypatch.setattr("omni_bench.projection.seconds_per_call", lambda *_, **__: 1.0)
-    (rows,) = bench("projection", "--side", 64, "--link-gb-s", 1, "--latency-us", 10)
+    (rows,) = bench("projection", "--size", 64, "--link-gb-s", 1, "--latency-us", 10)
     by_layout = {(row["tensor"], row["ulysses"], row["guidance"]): row for row in rows}
     assert (by_layout[1, 1, 2]["collectives"], by_layout[1, 1, 2]["sent_MB"]) == (1, 16 * 64 * 4 / 1e6)
     # Two blocks sum 32 image rows and 96 text rows twice each.
@@ -59,7 +60,49 @@ def test_projection_counts_the_bytes_sent(bench, monkeypatch):
     assert by_layout[2, 1, 1]["projected_ms"] == pytest.approx(1000 + sent / 1e6 + 8 * 0.01)
 
 
-def test_flops_of_a_real_step():
-    step = GuidedStep(DenoiserConfig(), 1024)
-    assert step.linear_flops(1) == 2 * 12 * 3072**2
-    assert step.attention_flops == 4 * 24 * 128 * (4160**2 + 4102**2)
+@pytest.mark.parametrize(
+    ("model", "size", "sources", "teraflops"),
+    [
+        ("Qwen/Qwen-Image", (1024, 1024), 0, 137),
+        ("Qwen/Qwen-Image-Edit-2511", (1024, 1024), 1, 334),
+        ("zai-org/GLM-Image", (1024, 1024), 0, 115),
+        ("zai-org/GLM-Image", (832, 1056), 1, 100),
+    ],
+)
+def test_flops_of_a_real_step(model, size, sources, teraflops):
+    step = family_of(open_model(model, dummy=True)).step(size, sources)
+    flops = step.config.num_layers * (step.linear_flops(sum(step.queries)) + step.attention_flops)
+    assert flops / 1e12 == pytest.approx(teraflops, abs=1)
+
+
+def test_glm_image(bench, tiny_glm):
+    edit = ("--size", "64x96", "--sources", 1, "--steps", 2)
+    _, requests, (token,), (step,) = bench(
+        "model", *edit, "--peer-steps", 1, "--no-compiled", "--no-new-shapes", model=tiny_glm
+    )
+    assert token["ours_ms"] == pytest.approx(1e3 * sum(request["prior_s"] for request in requests) / 12)
+    assert step["size"] == "64x96" and step["eager_ms"] > 0
+    assert [row["passed"] for table in bench("parity", *edit, model=tiny_glm) for row in table] == [True] * 5
+    assert bench("kernels", "--size", 32, "--seconds", 0, model=tiny_glm)[0][3]["shape"] == "1 x 256 x 128"
+
+
+def test_a_qwen_editor(bench, tiny_editors, monkeypatch):
+    for name in (
+        "omni_models.qwen_image.pipeline.SOURCE_PIXELS",
+        "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus.VAE_IMAGE_SIZE",
+    ):
+        monkeypatch.setattr(name, 64**2)
+    arguments = (
+        "--size",
+        32,
+        "--steps",
+        1,
+        "--repeats",
+        1,
+        "--peer-steps",
+        1,
+        "--no-compiled",
+        "--no-new-shapes",
+    )
+    _, (request,), (step,) = bench("model", *arguments, model=tiny_editors["2511"])
+    assert request["prompt_tokens"] > 196 + 65 and step["eager_ms"] > 0

@@ -1,6 +1,7 @@
 """Compile every kernel as an H100 would launch it, with no GPU. Prints each one's shared memory."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import torch
@@ -22,7 +23,15 @@ def zeros(*shape, dtype=torch.bfloat16):
 
 def compile_only(kernel, *arguments, warmup, launch=JITFunction.run, **options):
     compiled = launch(kernel, *arguments, warmup=True, **options)
-    print(json.dumps([kernel.fn.__module__, compiled.metadata.shared, "wgmma" in compiled.asm["ptx"]]))
+    print(
+        json.dumps(
+            [
+                kernel.fn.__module__,
+                compiled.metadata.shared,
+                bool(re.search(r"mma\.(sync|mma_async)", compiled.asm["ptx"])),
+            ]
+        )
+    )
 
 
 JITFunction.run = compile_only
@@ -35,14 +44,22 @@ driver.set_active(
 )
 hopper = Cuda(0)
 hopper._properties = SimpleNamespace(major=9)
-Cpu.why_no_triton, Cpu.attention_tiles = hopper.why_no_triton, hopper.attention_tiles
+Cpu.why_no_triton = hopper.why_no_triton
+Cpu.attention_tiles, Cpu.matvec_tiles = hopper.attention_tiles, hopper.matvec_tiles
 
-rows, row, qkv = zeros(16, 3072), zeros(3072), zeros(16, 3, 24, 128)
-omni_kernels.modulated_norm(rows, row, row, update=rows, gate=row)
+rows, row, qkv, index = zeros(16, 4096), zeros(4096), zeros(16, 3, 32, 128).unbind(1), torch.arange(16)
+omni_kernels.modulated_norm(rows, rows[:2], rows[:2], update=rows, gate=rows[:2], choices=index)
 omni_kernels.rms_norm(rows, row, silu=True)
+omni_kernels.residual_norm(rows, row, update=rows, update_weight=row)
+omni_kernels.swiglu(rows)
 rotation = zeros(16, 64, 2, dtype=torch.float32)
-omni_kernels.qk_norm_rope(qkv, row[:128], row[:128], rotation, out=qkv, rows=torch.arange(16))
+targets = {"q_to": (zeros(16, 32, 128), index), "kv_to": (zeros(16, 2, 32, 128), index)}
+for kind, weight, distance in [("rms", row[:128], 1), ("layer", None, 64)]:
+    norm = omni_kernels.HeadNorm(kind, weight, weight)
+    omni_kernels.qk_norm_rope(*qkv, rotation, **targets, norm=norm, pair_distance=distance)
 for causal in (False, True):
-    omni_kernels.attention(
-        *qkv.unbind(1), omni_kernels.Sequences.of([16], "cpu"), causal=causal, backend="triton"
-    )
+    omni_kernels.attention(*qkv, omni_kernels.Sequences.of([16], "cpu"), causal=causal, backend="triton")
+for x in (rows[:1], rows):
+    omni_kernels.fused_linear(x, zeros(4096, 4096), row, norm=row, update=x, update_weight=row, gated=True)
+omni_kernels.decode_attention(qkv[0], zeros(16, 2, 2, 128), index, index)
+omni_kernels.sample(zeros(16, 16384), torch.zeros(16, 4), torch.zeros(16), zeros(16, 16384, dtype=torch.bool))

@@ -18,8 +18,8 @@ def test_every_kernel_compiles_for_hopper():
     compiled = [json.loads(line) for line in output.splitlines()]
 
     sources = Path(omni_kernels.__file__).parent.rglob("*.py")
-    with_kernels = {source.stem for source in sources if "\n@jit" in source.read_text()}
+    with_kernels = {source.stem for source in sources if "kernel[" in source.read_text()}
     assert {module.rpartition(".")[2] for module, _, _ in compiled} == with_kernels
-    for module, shared_bytes, multiplies_matrices in compiled:
-        assert shared_bytes <= HOPPER_SHARED_BYTES, module
-        assert multiplies_matrices == (".attention." in module)
+    assert max(shared_bytes for _, shared_bytes, _ in compiled) <= HOPPER_SHARED_BYTES
+    on_matrix_units = {module.rpartition(".")[2] for module, _, multiplies in compiled if multiplies}
+    assert on_matrix_units == {"tiled", "fused_linear", "decode_attention"}

@@ -4,7 +4,16 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_kernels import linear_gelu, modulated_norm, qk_norm_rope, rms_norm
+from omni_kernels import (
+    HeadNorm,
+    decode_attention,
+    fused_linear,
+    linear_gelu,
+    modulated_norm,
+    qk_norm_rope,
+    rms_norm,
+    sample,
+)
 from omni_kernels.modulated_norm import reference as modulated_norm_reference
 from omni_kernels.qk_norm_rope import reference as qk_norm_rope_reference
 from omni_kernels.rms_norm import reference as rms_norm_reference
@@ -13,17 +22,19 @@ from tensor_strategies import assert_rounding_apart, makers
 WIDTHS = st.sampled_from([8, 17, 96, 128, 1000, 3072])
 
 
-@given(make=makers(), rows=st.integers(0, 5), width=WIDTHS, gated=st.booleans())
-def test_modulated_norm(triton_device, make, rows, width, gated):
+@given(
+    make=makers(), rows=st.integers(0, 5), width=WIDTHS, gated=st.booleans(), sets=st.sampled_from([(), (3,)])
+)
+def test_modulated_norm(triton_device, make, rows, width, gated, sets):
     x, update = (make(triton_device, rows, width, wild=True) for _ in range(2))
-    shift, scale, gate = (make(triton_device, width) for _ in range(3))
+    shift, scale, gate = (make(triton_device, *sets, width) for _ in range(3))
     pending = {"update": update, "gate": gate} if gated else {}
-    before = x.clone()
+    choices, before = torch.arange(rows, device=triton_device) * 2 % 3 if sets else None, x.clone()
 
-    residual, normed = modulated_norm(x, shift, scale, **pending)
+    residual, normed = modulated_norm(x, shift, scale, **pending, choices=choices)
 
-    assert_rounding_apart(residual, modulated_norm_reference(x, shift, scale, **pending)[0])
-    assert_rounding_apart(normed, modulated_norm_reference(residual, shift, scale)[1])
+    assert_rounding_apart(residual, modulated_norm_reference(x, shift, scale, **pending, choices=choices)[0])
+    assert_rounding_apart(normed, modulated_norm_reference(residual, shift, scale, choices=choices)[1])
     assert torch.equal(x, before)
 
 
@@ -50,22 +61,31 @@ def test_rms_norm(triton_device, make, rows, width, silu, eps):
 @given(
     make=makers(),
     places=st.lists(st.integers(0, 8), unique=True, max_size=5),
-    heads=st.sampled_from([1, 3, 12, 24]),
+    heads=st.sampled_from([(1, 1), (3, 3), (24, 24), (28, 4)]),
     dim=st.sampled_from([16, 72, 128]),
+    pairing=st.sampled_from([None, 2, 4]),
+    kind=st.sampled_from([None, "rms", "layer"]),
+    weighted=st.booleans(),
 )
-def test_qk_norm_rope(triton_device, make, places, heads, dim):
-    qkv = make(triton_device, len(places), 3, heads, dim, wild=True)
-    weights = make(triton_device, dim), make(triton_device, dim)
+def test_qk_norm_rope(triton_device, make, places, heads, dim, pairing, kind, weighted):
+    qkv = make(triton_device, len(places), heads[0] + 2 * heads[1], dim, wild=True).split(
+        [*heads, heads[1]], 1
+    )
+    weights = [make(triton_device, dim) for _ in range(2 * weighted)]
+    options = {"norm": kind and HeadNorm(kind, *weights), "pair_distance": dim // pairing if pairing else 1}
     angles = 100 * make(triton_device, len(places), dim // 2).float()
     rotation = torch.stack([angles.cos(), angles.sin()], dim=-1)
     rows = torch.tensor(places, dtype=torch.int64, device=triton_device)
-    got, expected = (qkv.new_full((9, 3, heads, dim), 7) for _ in range(2))
+    got, expected = (
+        [qkv[0].new_full(s, 7) for s in [(9, heads[0], dim), (12, 2, heads[1], dim)]] for _ in range(2)
+    )
 
-    qk_norm_rope(qkv, *weights, rotation, out=got, rows=rows)
+    for function, (q, kv) in ((qk_norm_rope, got), (qk_norm_rope_reference, expected)):
+        function(*qkv, rotation, q_to=(q, rows), kv_to=(kv, rows + 3), **options)
 
-    qk_norm_rope_reference(qkv, *weights, rotation, out=expected, rows=rows)
-    assert_rounding_apart(got, expected)
-    assert torch.equal(got[rows, 2], qkv[:, 2])
+    for pair in zip(got, expected, strict=True):
+        assert_rounding_apart(*pair)
+    assert torch.equal(got[1][rows + 3, 1], qkv[2])
 
 
 @given(
@@ -100,9 +120,15 @@ def test_linear_gelu_is_the_tanh_form(triton_device):
         (lambda z: rms_norm(z(1, 2, 8), z(8)), "x has shape"),
         (lambda z: rms_norm(z(2, 8), z(8, device="meta")), "weight is on meta"),
         (
-            lambda z: qk_norm_rope(z(2, 3, 1, 4), z(4), z(4), z(1, 2, 2), out=z(2, 3, 1, 4), rows=z(2)),
+            lambda z: qk_norm_rope(
+                *z(3, 2, 1, 4), z(1, 2, 2), q_to=(z(2, 1, 4), z(2)), kv_to=(z(2, 2, 1, 4), z(2))
+            ),
             "rotation",
         ),
+        (lambda z: fused_linear(z(1, 8), z(4, 8), update=z(1, 8)), "an update needs a norm"),
+        (lambda z: fused_linear(z(1, 8), z(4, 9)), r"weight has shape \[4, 9\]"),
+        (lambda z: decode_attention(z(1, 3, 8), z(5, 2, 2, 8), z(1), z(1)), "heads that divide"),
+        (lambda z: sample(z(2, 9), z(2, 4), z(2), z(2, 8)), "seen has shape"),
     ],
 )
 def test_wrong_arguments_are_named(call, message):

@@ -10,10 +10,11 @@ import omni_rt
 from omni_bench import peer
 from omni_models.context import Context
 from omni_models.qwen_image import published
-from omni_models.qwen_image.schedule import Schedule
+from omni_models.qwen_image.pipeline import noise_levels
 from omni_models.registry import DEMO_FOLDER, open_model
+from omni_models.schedule import Schedule
 from omni_models.validation import validate
-from pictures import assert_same_picture
+from pictures import Reference, assert_same_picture
 from tiny_checkpoint import SMALL
 
 CASES = {
@@ -33,13 +34,13 @@ def folder(request):
 
 @pytest.fixture(scope="module")
 def reference(folder):
-    return peer.load_pipeline(folder, torch.device("cpu"), torch.float32)
+    return Reference(folder)
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_pictures_equal_diffusers(folder, reference, case):
     result = omni_rt.generate(**SMALL | case, model=folder, device="cpu")
-    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+    assert_same_picture(result.images[0], reference.draw(result.request))
 
 
 @pytest.mark.parametrize("case", ["unguided", "odd tokens, longer negative"])
@@ -47,27 +48,27 @@ def test_pictures_equal_diffusers_on_triton(folder, reference, case, triton_devi
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with omni_rt.Engine(folder, device=triton_device, dtype="float32", attention_backend="triton") as engine:
         result = engine.generate(**SMALL | CASES[case] | {"num_inference_steps": 2})
-    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+    assert_same_picture(result.images[0], reference.draw(result.request))
 
 
 def test_more_steps_than_are_modulated_at_once(engine, tiny):
     result = engine.generate("x", height=16, width=32, num_inference_steps=70, seed=2)
-    reference = peer.load_pipeline(tiny, torch.device("cpu"), torch.float32)
-    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+    reference = Reference(tiny)
+    assert_same_picture(result.images[0], reference.draw(result.request))
 
 
 def test_flow_shift_is_a_plain_shifted_schedule(engine, tiny):
     result = engine.generate("x", **SMALL, extra_args={"flow_shift": 3})
-    reference = peer.load_pipeline(tiny, torch.device("cpu"), torch.float32)
-    reference.scheduler = FlowMatchEulerDiscreteScheduler(shift=3)
-    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+    reference = Reference(tiny)
+    reference.pipeline.scheduler = FlowMatchEulerDiscreteScheduler(shift=3)
+    assert_same_picture(result.images[0], reference.draw(result.request))
 
 
 def test_one_step_goes_from_noise_to_picture(engine, tiny):
     result = engine.generate("x", **SMALL | {"num_inference_steps": 1})
-    reference = peer.load_pipeline(tiny, torch.device("cpu"), torch.float32)
-    reference.scheduler.register_to_config(shift_terminal=None)  # with it, diffusers divides 0 by 0
-    assert_same_picture(result.images[0], peer.draw(reference, result.request))
+    reference = Reference(tiny)
+    reference.pipeline.scheduler.register_to_config(shift_terminal=None)  # with it, diffusers divides 0 by 0
+    assert_same_picture(result.images[0], reference.draw(result.request))
 
 
 @pytest.mark.parametrize(("tokens", "mu"), [(4096, 0.6935), (6889, 0.8343)])
@@ -75,12 +76,12 @@ def test_published_schedule(tokens, mu):
     config = published.CONFIGS["scheduler/scheduler_config.json"]
     schedule, theirs = validate(Schedule, config, AssertionError), FlowMatchEulerDiscreteScheduler(**config)
     theirs.set_timesteps(sigmas=np.linspace(1, 1 / 50, 50), mu=mu)
-    assert math.log(schedule.shift_for(tokens)) == pytest.approx(mu, abs=1e-4)
-    assert schedule.sigmas(50, tokens) == pytest.approx(theirs.sigmas.tolist(), abs=2e-5)
+    assert noise_levels(schedule, 50, tokens) == pytest.approx(theirs.sigmas.tolist(), abs=2e-5)
 
 
-def test_names_and_shapes_at_the_real_size():
-    model = open_model("Qwen/Qwen-Image", dummy=True)
+@pytest.mark.parametrize(("name", "encoder"), [("", 7_070_619_136), ("-Edit-2511", 7_747_169_280)])
+def test_names_and_shapes_at_the_real_size(name, encoder):
+    model = open_model(f"Qwen/Qwen-Image{name}", dummy=True)
     _, components = model.build(Context.on_host())
     with torch.device("meta"):
         config = Qwen2_5_VLConfig.from_dict(model.checkpoint.read_json("text_encoder/config.json"))
@@ -96,4 +97,4 @@ def test_names_and_shapes_at_the_real_size():
             n: shape for n, shape in theirs.items() if n in ours or not n.startswith(component.unused)
         }
     counts = [sum(map(math.prod, component.stored_shapes().values())) for component in components[:2]]
-    assert counts == [7_070_619_136, 20_430_401_088]
+    assert counts == [encoder, 20_430_401_088]

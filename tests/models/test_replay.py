@@ -7,7 +7,9 @@ from omni_models.context import Context
 from omni_models.layers.replay import MOST_RECORDINGS, Replayed
 from omni_platforms import platform_of
 from omni_platforms.cpu import Cpu
+from pictures import scene
 from tiny_checkpoint import SMALL
+from tiny_glm import EDIT
 
 
 class RecordingCpu(Cpu):
@@ -34,6 +36,15 @@ def test_recordings_are_keyed_by_shape_and_bounded():
         double((torch.ones(size, dtype=torch.int64), 2))
     double((torch.full((2,), 1), 2))
     assert platform.recorded == MOST_RECORDINGS + 2
+
+
+def test_a_keyword_tensor_is_used_where_it_lies():
+    platform = RecordingCpu()
+    store = Replayed(lambda x, into: into.copy_(x), Context(platform, torch.float32, "triton"))
+    first, second = torch.zeros(2, 1)
+    for value, into in [(1, first), (2, first), (3, second)]:
+        store(torch.full((1,), value), into=into)
+    assert (first.item(), second.item(), platform.recorded) == (2, 3, 2)
 
 
 def test_prompts_in_one_bucket_share_a_recording(tiny, engine, monkeypatch):
@@ -64,3 +75,18 @@ def test_graphs_give_the_plain_pictures(tiny, backend, monkeypatch):
     replayed = draw_all()
     monkeypatch.setattr(type(platform_of(torch.device("cuda", 0))), "recorder", lambda self: None)
     assert replayed == draw_all()
+
+
+@pytest.mark.gpu
+def test_graphs_give_the_plain_tokens_and_edits(tiny_glm, monkeypatch):
+    sampled = EDIT | {"temperature": 1, "repetition_penalty": 1.2}
+    requests = [sampled | {"image": scene(64, 96, seed), "seed": seed} for seed in range(3)]
+    requests += [sampled | {"num_images_per_prompt": 3}, requests[0]]
+
+    def draw_all():
+        with omni_rt.Engine(tiny_glm) as engine:
+            return [engine.generate(**request).images for request in requests]
+
+    replayed = draw_all()
+    monkeypatch.setattr(type(platform_of(torch.device("cuda", 0))), "recorder", lambda self: None)
+    assert replayed == draw_all() and replayed[0] == replayed[-1]

@@ -4,13 +4,16 @@ import pytest
 import torch
 
 from omni_bench import parity
+from omni_bench.families import family_of
 from omni_kernels import attention_backends
 from omni_kernels.attention import BACKENDS
 from omni_models.checkpoint import dummy
 from omni_models.checkpoint.dummy import DummyCheckpoint
 from omni_models.context import Context
+from omni_models.registry import FAMILIES, PUBLISHED
 from omni_platforms import platform_of
 
+MODELS = ["Qwen/Qwen-Image", "Qwen/Qwen-Image-Edit-2511", "zai-org/GLM-Image"]
 SMALL = {
     "num_attention_heads": 4,
     "attention_head_dim": 32,
@@ -40,18 +43,20 @@ def wild_weights(request, monkeypatch):
     monkeypatch.setattr(dummy, "random_tensor", wild)
 
 
-def assert_as_close_as_diffusers(config, grid, device, backend):
+def assert_as_close_as_diffusers(config, grid, device, backend, model="Qwen/Qwen-Image"):
     if why := attention_backends(device, torch.bfloat16, config.get("attention_head_dim", 128))[backend]:
         pytest.skip(why)
-    checkpoint = DummyCheckpoint("blocks", {"transformer/config.json": config})
-    for row in parity.rounding_errors(
-        checkpoint, grid, Context(platform_of(device), torch.bfloat16, backend)
-    ):
-        assert row["ours"] <= 1.2 * row["diffusers"] < 1, row
+    configs, path = PUBLISHED[model], "transformer/config.json"
+    checkpoint = DummyCheckpoint("blocks", configs | {path: configs[path] | config})
+    family = family_of(FAMILIES[configs["model_index.json"]["_class_name"]](checkpoint))
+    for row in parity.rounding_errors(family, grid, Context(platform_of(device), torch.bfloat16, backend)):
+        assert row["ours"] <= 1.2 * row["theirs"] < 1, row
 
 
-def test_small_blocks():
-    assert_as_close_as_diffusers(SMALL | {"num_layers": 3}, (5, 7), torch.device("cpu"), "sdpa")
+@pytest.mark.parametrize("model", MODELS)
+def test_small_blocks(model):
+    config = {key: value for key, value in SMALL.items() if "Qwen" in model or "head" in key}
+    assert_as_close_as_diffusers(config | {"num_layers": 3}, (6, 10), torch.device("cpu"), "sdpa", model)
 
 
 def test_a_small_wild_block(wild_weights):
@@ -67,8 +72,9 @@ def test_the_wild_block_would_show_broken_attention(wild_weights, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_real_widths(backend):
-    assert_as_close_as_diffusers({"num_layers": 2}, (21, 33), torch.device("cuda", 0), backend)
+@pytest.mark.parametrize("model", MODELS)
+def test_real_widths(backend, model):
+    assert_as_close_as_diffusers({"num_layers": 2}, (22, 34), torch.device("cuda", 0), backend, model)
 
 
 @pytest.mark.gpu

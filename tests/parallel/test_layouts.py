@@ -7,8 +7,9 @@ import torch
 import omni_rt
 from omni_bench.peer import level_differences
 from omni_models.context import Layout
-from pictures import assert_same_picture
+from pictures import assert_same_picture, scene
 from tiny_checkpoint import SMALL
+from tiny_glm import EDIT
 
 LAYOUTS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (4, 1, 1), (1, 4, 1), (2, 2, 1), (2, 1, 2), (1, 2, 2), (2, 2, 2)]
 REQUESTS = [
@@ -32,6 +33,41 @@ def test_cpu_ranks_give_the_picture_of_one(tiny, engine, layout):
         assert result.usage == alone.usage
         for got, expected in zip(result.images, alone.images, strict=True):
             assert_same_picture(got, expected)
+
+
+GLM_REQUESTS = [
+    EDIT | {"height": 96, "width": 160},
+    EDIT | {"image": [scene(64, 96), scene(96, 64, 1)], "mask_image": scene(64, 96, 2)},
+    EDIT | {"image": scene(64, 64), "guidance_scale": 1, "temperature": 1, "num_images_per_prompt": 2},
+]
+
+
+@pytest.mark.parametrize("layout", [(2, 1, 1), (4, 1, 1), (1, 2, 2)], ids=str)
+def test_glm_image_on_cpu_ranks(tiny_glm, glm_engine, layout):
+    """Four tensor ranks outnumber the prior's two key heads."""
+    with omni_rt.Engine(tiny_glm, device="cpu", **sizes(layout)) as split:
+        results = [split.generate(**request) for request in GLM_REQUESTS[layout != (2, 1, 1) :]]
+    for result in results:
+        for got, expected in zip(result.images, glm_engine.generate(**result.request).images, strict=True):
+            assert_same_picture(got, expected)
+
+
+@pytest.mark.parametrize("layout", [(2, 1, 1), (1, 2, 1)], ids=str)
+def test_a_qwen_edit_on_cpu_ranks(tiny_editors, layout):
+    request = SMALL | {"prompt": "x", "image": scene(9, 400), "guidance_scale": 1, "num_inference_steps": 2}
+    with omni_rt.Engine(tiny_editors["2511"], device="cpu", **sizes(layout)) as split:
+        got = split.generate(**request).images[0]
+    assert_same_picture(got, omni_rt.generate(**request, model=tiny_editors["2511"], device="cpu").images[0])
+
+
+@pytest.mark.gpu
+def test_glm_image_on_two_ranks_of_one_card(tiny_glm, glm_engine):
+    """In float32, where a rounding is too small to flip a token. The second time is all replayed."""
+    with omni_rt.Engine(tiny_glm, device="cuda:0,cuda:0", dtype="float32", tensor_parallel_size=2) as split:
+        results = [split.generate(**GLM_REQUESTS[0]) for _ in range(2)]
+    assert results[0].images == results[1].images
+    expected = glm_engine.generate(**results[0].request).images[0]
+    assert level_differences(results[0].images[0], expected).mean() < 1  # its convolutions are in TF32
 
 
 @pytest.mark.gpu

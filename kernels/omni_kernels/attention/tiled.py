@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_platforms import Platform, platform_of
 
-from .._launch import TensorDescriptor, jit, next_power_of_2, on_device_of, tl
+from .._launch import TensorDescriptor, jit, multiplies_wide, next_power_of_2, on_device_of, product, tl
 from .sequences import Sequences
 
 RECORDABLE = True
@@ -23,16 +23,7 @@ def why_unusable(platform: Platform, dtype: torch.dtype, head_dim: int) -> str |
 
 
 @jit
-def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    if WIDE:
-        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
-    else:
-        total = tl.dot(a, b, total)
-    return total
-
-
-@jit
-def _absorb(
+def absorb(
     scores: tl.tensor,
     v: tl.tensor,
     peak: tl.tensor,
@@ -45,7 +36,7 @@ def _absorb(
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
-    total = _product(weights.to(v.dtype), v, total * decay[:, None], WIDE)
+    total = product(weights.to(v.dtype), v, total * decay[:, None], WIDE)
     return new_peak, mass * decay + tl.sum(weights, 1), total
 
 
@@ -92,9 +83,9 @@ def _kernel(
     total = tl.zeros([QUERIES, BLOCK_DIM], tl.float32)
     for start in tl.range(0, whole, KEYS):
         k = k_desc.load([head // GROUP, k_start + start, 0]).reshape(KEYS, BLOCK_DIM)
-        scores = _product(q, k.T, None, WIDE)
+        scores = product(q, k.T, None, WIDE)
         v = v_desc.load([head // GROUP, k_start + start, 0]).reshape(KEYS, BLOCK_DIM)
-        peak, mass, total = _absorb(scores, v, peak, mass, total, scale, WIDE)
+        peak, mass, total = absorb(scores, v, peak, mass, total, scale, WIDE)
     # The masked edge goes in smaller tiles, so that less of the last one is wasted.
     for start in tl.range(whole, seen, EDGE_KEYS, num_stages=1):
         columns = start + tl.arange(0, EDGE_KEYS)
@@ -102,11 +93,11 @@ def _kernel(
         if CAUSAL:
             visible = visible & (columns[None, :] <= rows[:, None] + k_length - q_length)
         k = k_edge_desc.load([head // GROUP, k_start + start, 0]).reshape(EDGE_KEYS, BLOCK_DIM)
-        scores = tl.where(visible, _product(q, k.T, None, WIDE), float("-inf"))
+        scores = tl.where(visible, product(q, k.T, None, WIDE), float("-inf"))
         v = v_edge_desc.load([head // GROUP, k_start + start, 0]).reshape(EDGE_KEYS, BLOCK_DIM)
         # The tile runs into the next sequence, whose NaN would survive a weight of zero.
         v = tl.where(columns[:, None] < k_length, v, tl.zeros_like(v))
-        peak, mass, total = _absorb(scores, v, peak, mass, total, scale, WIDE)
+        peak, mass, total = absorb(scores, v, peak, mass, total, scale, WIDE)
 
     channels = tl.arange(0, BLOCK_DIM)[None, :]
     target = out_ptr + ((q_start + rows[:, None]).to(tl.int64) * HEADS + head) * DIM + channels
@@ -120,7 +111,7 @@ def run(
     _, heads, dim = q.shape
     tiles = platform_of(q.device).attention_tiles(dim, q.dtype)
     block_dim = max(next_power_of_2(dim), 16)
-    edge_keys = max(tiles.keys // 2, 16)
+    edge_keys = max(tiles.columns // 2, 16)
 
     def describe(x: Tensor, rows: int) -> TensorDescriptor:
         # Only with the head first does Triton drop that axis and multiply straight from shared memory.
@@ -128,17 +119,17 @@ def run(
 
     out = q.new_empty(q.shape)
     with on_device_of(q):
-        _kernel[(-(-queries.longest // tiles.queries), heads, len(queries.offsets) - 1)](
-            describe(q, tiles.queries),
-            *(describe(x, rows) for rows in (tiles.keys, edge_keys) for x in (k, v)),
+        _kernel[(-(-queries.longest // tiles.rows), heads, len(queries.offsets) - 1)](
+            describe(q, tiles.rows),
+            *(describe(x, rows) for rows in (tiles.columns, edge_keys) for x in (k, v)),
             *(out, queries.offsets, keys.offsets, scale * math.log2(math.e)),
             HEADS=heads,
             GROUP=heads // k.shape[1],
             DIM=dim,
             CAUSAL=causal,
-            WIDE=q.dtype == torch.float32 or q.is_cpu,  # the interpreter cannot multiply bfloat16
-            QUERIES=tiles.queries,
-            KEYS=tiles.keys,
+            WIDE=multiplies_wide(q),
+            QUERIES=tiles.rows,
+            KEYS=tiles.columns,
             EDGE_KEYS=edge_keys,
             BLOCK_DIM=block_dim,
             num_warps=tiles.warps,

@@ -7,7 +7,14 @@ from huggingface_hub import errors, snapshot_download
 from ..errors import CheckpointError
 from .source import FolderCheckpoint
 
-SMALL_FILES = ["model_index.json", "card.json", "*/*config.json", "*/*.index.json", "tokenizer/*"]
+SMALL_FILES = [
+    "model_index.json",
+    "card.json",
+    "*/*config.json",
+    "*/*.index.json",
+    "tokenizer/*",
+    "processor/*",
+]
 
 
 class HubCheckpoint(FolderCheckpoint):

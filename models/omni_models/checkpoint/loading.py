@@ -1,6 +1,7 @@
 """Strict loading: check every name and shape first, then copy each rank's slices straight to its device."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,6 +31,21 @@ class Pieced(nn.Module):
 
     def pieces(self, parameter: str) -> list[Piece]:
         raise NotImplementedError
+
+
+def renaming(table: Mapping[str, str]) -> Callable[[str], list[str]]:
+    """Stored names from a table of prefixes. `#` stands for a number, and `{a,b}` lists a layer's pieces."""
+
+    def stored_names(path: str) -> list[str]:
+        for ours, stored in table.items():
+            if found := re.match(re.escape(ours).replace(r"\#", r"(\d+)") + r"(?=\.)", path):
+                for number in found.groups():
+                    stored = stored.replace("#", number, 1)
+                start, _, pieces = stored.removesuffix("}").partition("{")
+                return [start + piece + path[found.end() :] for piece in pieces.split(",")]
+        raise KeyError(path)
+
+    return stored_names
 
 
 @dataclass(frozen=True)

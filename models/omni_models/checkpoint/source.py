@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
@@ -48,6 +49,16 @@ class Checkpoint(ABC):
     def config(self, path: str, kind: type[T]) -> T:
         """Read `path` into the dataclass `kind`, ignoring keys that it lacks."""
         return validate(kind, self.read_json(path), CheckpointError, f"{self.name}: {path}: ")
+
+    @contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """Around a library that reads part of the checkpoint: for a damaged file they raise any kind."""
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise CheckpointError(f"{self.name}: cannot read {what}: {error}") from None
 
 
 @dataclass(frozen=True)

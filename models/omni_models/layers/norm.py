@@ -9,21 +9,37 @@ from omni_kernels import modulated_norm, rms_norm
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, eps: float = 1e-6) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
+        self.weight, self.eps = nn.Parameter(torch.empty(width)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight)
+        return rms_norm(x, self.weight, eps=self.eps)
 
 
 class Residual(NamedTuple):
-    """The residual stream `x + gate * update`. The sum is left to the next norm, which reads it anyway."""
+    """The residual stream `x + gate * update`. The sum is left to the next norm, which reads it anyway.
+
+    With `choices`, each shift, scale and gate comes in sets, and each row takes the one it names.
+    """
 
     x: Tensor
     update: Tensor | None = None
     gate: Tensor | None = None
+    choices: Tensor | None = None
+    eps: float = 1e-6
 
-    def norm(self, shift: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    def plus(self, update: Tensor, gate: Tensor) -> "Residual":
+        return Residual(self.x, update, gate, self.choices, self.eps)
+
+    def norm(self, shift: Tensor, scale: Tensor) -> tuple["Residual", Tensor]:
         """The summed stream, and its modulated LayerNorm."""
-        return modulated_norm(self.x, shift, scale, update=self.update, gate=self.gate)
+        x, update, gate, choices, eps = self
+        x, normed = modulated_norm(x, shift, scale, update=update, gate=gate, choices=choices, eps=eps)
+        return Residual(x, None, None, choices, eps), normed
+
+    def last_norm(self, modulation: Tensor) -> Tensor:
+        """`modulation` is one scale, then one shift, for all the rows."""
+        assert self.gate is not None
+        scale, shift = (values.expand_as(self.gate) for values in modulation)
+        return self.norm(shift, scale)[1]

@@ -16,6 +16,10 @@ from omni_kernels import Sequences
 from omni_platforms.collectives import Group
 
 from ..context import Context
+from .embeddings import rotation
+
+TEXT_BUCKET = 32
+LONGEST_BUCKET = 256  # attention needs only a bound on its sequences, and a loose one changes less often
 
 
 class StreamRows(NamedTuple):
@@ -27,43 +31,44 @@ class StreamRows(NamedTuple):
     def own(self, x: Tensor, ulysses: Group) -> Tensor:
         """Pad the stream's real rows `x`, and return this rank's share of them."""
         if padding := len(self.places) - len(x):
-            x = F.pad(x, (0, 0, 0, padding))
+            x = torch.cat([x, x.new_zeros(padding, *x.shape[1:])])
         return x.chunk(ulysses.size)[ulysses.rank]
 
 
 class Packing(NamedTuple):
     streams: tuple[StreamRows, ...]
-    sequences: Sequences
+    queries: Sequences
+    keys: Sequences
 
     @property
     def branches(self) -> int:
-        return len(self.sequences.offsets) - 2
+        return len(self.queries.offsets) - 2
 
 
-def pack(angles: Sequence[Sequence[Tensor]], buckets: Sequence[int], context: Context) -> Packing:
+def pack(
+    angles: Sequence[Sequence[Tensor]], buckets: Sequence[int], context: Context, prefix: int = 0
+) -> Packing:
     """`angles[stream][branch]` is `[tokens, head_dim / 2]`; a stream is padded to a multiple of its bucket.
 
     Requests whose lengths fall in the same buckets get the same shapes, and so share a recorded graph.
     The padding rows form a last sequence of their own: no token sees them, and they stay finite.
+    The first branch also sees `prefix` keys that lie ahead of all the rows.
     """
-    ranks = context.groups.ulysses.size
     lengths = [[len(branch) for branch in stream] for stream in angles]
-    longest = 0
     for stream, bucket in zip(lengths, buckets, strict=True):
-        capacity = _round_up(_round_up(sum(stream), bucket), ranks)
-        longest += capacity if bucket > 1 else max(*stream, ranks)
-        stream.append(capacity - sum(stream))
+        stream.append(round_up(round_up(sum(stream), bucket), context.groups.ulysses.size) - sum(stream))
 
     by_sequence = torch.tensor(lengths).T
     runs = torch.arange(int(by_sequence.sum())).split(by_sequence.flatten().tolist())
     streams = []
     for index, stream_angles in enumerate(angles):
         padded = F.pad(torch.cat(list(stream_angles)), (0, 0, 0, lengths[index][-1])).to(context.device)
-        places = torch.cat(runs[index :: len(angles)]).to(context.device)
-        streams.append(StreamRows(places, torch.stack([padded.cos(), padded.sin()], dim=-1)))
-    offsets = Sequences.of(by_sequence.sum(1).tolist(), context.device).offsets
-    return Packing(tuple(streams), Sequences(offsets, longest))
+        streams.append(StreamRows(torch.cat(runs[index :: len(angles)]).to(context.device), rotation(padded)))
+    first, *others = by_sequence.sum(1).tolist()
+    queries, keys = (Sequences.of([extra + first, *others], context.device) for extra in (0, prefix))
+    bounded = (each._replace(longest=round_up(each.longest, LONGEST_BUCKET)) for each in (queries, keys))
+    return Packing(tuple(streams), *bounded)
 
 
-def _round_up(n: int, multiple: int) -> int:
+def round_up(n: int, multiple: int) -> int:
     return -(-n // multiple) * multiple

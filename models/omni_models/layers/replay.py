@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,20 +24,31 @@ class _Recording(NamedTuple):
 class Replayed:
     """Calls `function`, from a recorded graph once it has seen the same shapes, where the device can.
 
-    Inputs are copied in and the result is copied out, so no call leaves state behind for another.
+    Positional inputs are copied in and the result is copied out, so no call leaves state behind for
+    another. Keyword inputs are too large for that: they are used, and may be written, where they lie.
+    `recordable` defaults to whether the attention backend is.
     """
 
-    def __init__(self, function: Callable[..., Tensor], context: Context) -> None:
+    def __init__(
+        self, function: Callable[..., Tensor], context: Context, recordable: bool | None = None
+    ) -> None:
         self._function, self._platform = function, context.platform
-        recordable = BACKENDS[context.attention_backend].RECORDABLE and context.groups.everyone.recordable
-        self._record = context.platform.recorder() if recordable else None
+        if recordable is None:
+            recordable = BACKENDS[context.attention_backend].RECORDABLE
+        self._record = (
+            context.platform.recorder() if recordable and context.groups.everyone.recordable else None
+        )
         self._recordings: OrderedDict[object, _Recording] = OrderedDict()
 
-    def __call__(self, *arguments: object) -> Tensor:
+    def __call__(self, *arguments: object, **in_place: Tensor | None) -> Tensor:
         if self._record is None:
-            return self._function(*arguments)
+            return self._function(*arguments, **in_place)
         leaves, structure = tree_flatten(arguments)
-        key = (structure, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves))
+        key = (
+            structure,
+            *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves),
+            *((name, x.data_ptr(), x.shape, x.stride()) for name, x in in_place.items() if x is not None),
+        )
         if recording := self._recordings.get(key):
             self._recordings.move_to_end(key)
             for kept, given in zip(recording.inputs, leaves, strict=True):
@@ -47,10 +59,10 @@ class Replayed:
 
         # The plain call compiles whatever is new, and keeps the device busy while the host records.
         inputs = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
-        kept_arguments = tree_unflatten(inputs, structure)
-        result = self._function(*kept_arguments)
+        call = partial(self._function, *tree_unflatten(inputs, structure), **in_place)
+        result = call()
         try:
-            self._recordings[key] = _Recording(inputs, *self._record(lambda: self._function(*kept_arguments)))
+            self._recordings[key] = _Recording(inputs, *self._record(call))
         except BaseException:
             self._recordings.clear()  # a failed recording can leave the shared pool unusable
             self._record = self._platform.recorder()

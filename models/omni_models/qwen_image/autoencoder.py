@@ -1,8 +1,10 @@
-"""The decoding half of Qwen-Image's autoencoder.
+"""Qwen-Image's autoencoder.
 
 It was trained as a video model. On a single frame each causal 3D convolution equals a 2D one with the
 kernel's last time slice, and nothing is resampled in time: 40% of the arithmetic, and far less memory.
 """
+
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,8 @@ from torch import Tensor, nn
 from omni_kernels import rms_norm
 
 from ..checkpoint.loading import Piece, Pieced
+from ..context import Context
+from ..latents import Autoencoder
 from .config import AutoencoderConfig
 
 
@@ -80,6 +84,42 @@ class PixelAttention(nn.Module):
         return x + self.proj(_map_like(x, F.scaled_dot_product_attention(q, k, v)[0, 0]))
 
 
+class Halving(Conv):
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels, 3, stored_3d=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(F.pad(x, (0, 1, 0, 1)), self.weight, self.bias, stride=2)
+
+
+def _middle(channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        ResidualBlock(channels, channels), PixelAttention(channels), ResidualBlock(channels, channels)
+    )
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: AutoencoderConfig) -> None:
+        super().__init__()
+        widths = [config.base_dim * multiple for multiple in (1, *config.dim_mult)]
+        self.conv_in = Conv(3, widths[0], 3)
+        self.blocks = nn.Sequential()
+        for level, (inputs, outputs) in enumerate(pairwise(widths)):
+            if level:
+                self.blocks.append(Halving(inputs))
+            for block in range(config.num_res_blocks):
+                self.blocks.append(ResidualBlock(outputs if block else inputs, outputs))
+        self.middle = _middle(widths[-1])
+        self.norm_out = ChannelNorm(widths[-1])
+        self.conv_out = Conv(widths[-1], 2 * config.z_dim, 3)
+        self.latents_out = Conv(2 * config.z_dim, 2 * config.z_dim, 1)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = self.middle(self.blocks(self.conv_in(pixels)))
+        mean, _log_variance = self.latents_out(self.conv_out(self.norm_out(x))).chunk(2, dim=1)
+        return mean
+
+
 class Level(nn.Module):
     """The blocks at one resolution, then a doubling that halves the channels."""
 
@@ -98,16 +138,11 @@ class Level(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, config: AutoencoderConfig) -> None:
         super().__init__()
-        self.config = config
         widths = [config.base_dim * multiple for multiple in reversed(config.dim_mult)]
         inputs = [widths[0], *(width // 2 for width in widths[:-1])]
         self.latents_in = Conv(config.z_dim, config.z_dim, 1)
         self.conv_in = Conv(config.z_dim, widths[0], 3)
-        self.middle = nn.Sequential(
-            ResidualBlock(widths[0], widths[0]),
-            PixelAttention(widths[0]),
-            ResidualBlock(widths[0], widths[0]),
-        )
+        self.middle = _middle(widths[0])
         self.levels = nn.Sequential(
             *(
                 Level(inputs[i], widths[i], config.num_res_blocks + 1, last=i == len(widths) - 1)
@@ -118,8 +153,18 @@ class Decoder(nn.Module):
         self.conv_out = Conv(widths[-1], 3, 3)
 
     def forward(self, latents: Tensor) -> Tensor:
-        """From the denoiser's `[channels, height, width]` to `[3, 8 * height, 8 * width]`."""
-        mean, std = latents.new_tensor([self.config.latents_mean, self.config.latents_std])[..., None, None]
-        x = (latents * std + mean)[None].to(self.conv_in.weight.dtype, memory_format=torch.channels_last)
-        x = self.levels(self.middle(self.conv_in(self.latents_in(x))))
-        return self.conv_out(self.norm_out(x))[0]
+        x = self.levels(self.middle(self.conv_in(self.latents_in(latents))))
+        return self.conv_out(self.norm_out(x))
+
+
+class QwenAutoencoder(Autoencoder):
+    def __init__(self, config: AutoencoderConfig, encodes: bool, context: Context) -> None:
+        super().__init__(config.latents_mean, config.latents_std, config.downscale, context)
+        self.encoder, self.decoder = Encoder(config) if encodes else None, Decoder(config)
+
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        assert self.encoder is not None
+        return self.encoder(pixels.contiguous(memory_format=torch.channels_last))
+
+    def decode_latents(self, latents: Tensor) -> Tensor:
+        return self.decoder(latents.contiguous(memory_format=torch.channels_last))

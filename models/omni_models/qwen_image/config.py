@@ -15,6 +15,7 @@ class DenoiserConfig:
     in_channels: PositiveInt = 64
     axes_dims_rope: tuple[PositiveInt, PositiveInt, PositiveInt] = (16, 56, 56)
     patch_size: Literal[2] = 2
+    zero_cond_t: bool = False  # sources are modulated as if they held no noise
     # Variants that we do not run are refused here.
     guidance_embeds: Literal[False] = False
     use_additional_t_cond: Literal[False] = False

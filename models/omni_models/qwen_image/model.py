@@ -1,26 +1,29 @@
 """The Qwen-Image family: its defaults and limits, and how a checkpoint becomes a pipeline."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import torch
 from pydantic import Field
-from transformers import Qwen2_5_VLConfig, Qwen2_5_VLTextConfig
+from transformers import Qwen2_5_VLConfig
 
 from ..checkpoint.loading import Component
 from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
-from ..errors import CheckpointError, RequestError
-from ..model import Defaults, Model, Request
+from ..errors import RequestError
+from ..latents import PATCH, Size
+from ..model import Model, Request
+from ..schedule import Schedule
 from ..validation import refuse_unknown, validate
 from . import names
-from .autoencoder import Decoder
+from .autoencoder import QwenAutoencoder
 from .config import AutoencoderConfig, DenoiserConfig
 from .denoiser import Denoiser
 from .pipeline import QwenImagePipeline
 from .prompt_encoder import PromptEncoder
-from .schedule import Schedule
-from .tokenizer import PromptTokenizer
+from .template import VARIANTS
+from .tokenizer import SOURCE_PIXELS, PromptTokenizer, scaled_to
 
 
 @dataclass(frozen=True)
@@ -28,46 +31,50 @@ class ExtraArgs:
     flow_shift: Annotated[float, Field(strict=True, ge=0.01, le=100)] | None = None
 
 
-def _read_encoder_config(checkpoint: Checkpoint) -> Qwen2_5_VLTextConfig:
+def _read_encoder_config(checkpoint: Checkpoint) -> Qwen2_5_VLConfig:
     stored = checkpoint.read_json("text_encoder/config.json")
     if "text_config" in stored:  # the rest repeats it in an older spelling, which transformers warns about
-        stored = {"text_config": stored["text_config"]}
-    try:
-        return Qwen2_5_VLConfig.from_dict(stored).text_config
-    except Exception as error:  # transformers raises many kinds for a bad value
-        raise CheckpointError(f"{checkpoint.name}: text_encoder/config.json: {error}") from None
+        stored = {part: stored.get(part) for part in ("text_config", "vision_config")}
+    with checkpoint.reading("text_encoder/config.json"):
+        return Qwen2_5_VLConfig.from_dict(stored)
 
 
 class QwenImage(Model):
-    defaults: ClassVar[Defaults] = {
-        "height": 1024,
-        "width": 1024,
-        "num_inference_steps": 50,
-        "guidance_scale": 4.0,
-    }
-
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
+        self.variant = VARIANTS[checkpoint.read_json("model_index.json")["_class_name"]]
         self.denoiser_config = checkpoint.config("transformer/config.json", DenoiserConfig)
-        self.decoder_config = checkpoint.config("vae/config.json", AutoencoderConfig)
+        self.autoencoder_config = checkpoint.config("vae/config.json", AutoencoderConfig)
         self.schedule = checkpoint.config("scheduler/scheduler_config.json", Schedule)
         self.encoder_config = _read_encoder_config(checkpoint)
-        self.tokenize = PromptTokenizer(checkpoint)
-        self.side_multiple = self.decoder_config.downscale * self.denoiser_config.patch_size
-        self.head_dim = self.denoiser_config.attention_head_dim
+        self.tokenize = PromptTokenizer(checkpoint, self.variant)
+        self.side_multiple = self.autoencoder_config.downscale * PATCH
+        self.head_dim, self.source_counts = (
+            self.denoiser_config.attention_head_dim,
+            self.variant.source_counts,
+        )
+        self.defaults = {
+            "height": 1024,
+            "width": 1024,
+            "num_inference_steps": self.variant.steps,
+            "guidance_scale": 4.0,
+        }
 
     def fits(self, layout: Layout) -> bool:
         heads = self.denoiser_config.num_attention_heads
         return layout.guidance <= 2 and heads % (layout.tensor * layout.ulysses) == 0
 
+    def size_of_edit(self, sources: Sequence[Size]) -> Size:
+        return scaled_to(sources[-1], SOURCE_PIXELS)
+
     def finish(self, request: Request) -> Request:
         refuse_unknown(request.extra_args, (field.name for field in fields(ExtraArgs)), "extra_args key")
         extra = validate(ExtraArgs, request.extra_args, RequestError, "extra_args.")
         request = replace(request, extra_args={k: v for k, v in vars(extra).items() if v is not None})
-        self.tokenize(request.prompt)
+        self.tokenize.check(request.prompt, "prompt")
         negative = " " if request.negative_prompt is None else request.negative_prompt
         if request.guidance_scale > 1:
-            self.tokenize(negative, "negative_prompt")
+            self.tokenize.check(negative, "negative_prompt")
             return replace(request, negative_prompt=negative)
         if negative.strip():
             raise RequestError("negative_prompt has no effect unless guidance_scale is above 1")
@@ -75,11 +82,11 @@ class QwenImage(Model):
 
     def build(self, context: Context) -> tuple[QwenImagePipeline, list[Component]]:
         with torch.device("meta"):
-            encoder = PromptEncoder(self.encoder_config, context)
+            encoder = PromptEncoder(self.encoder_config, self.variant.edits, context)
             denoiser = Denoiser(self.denoiser_config, context)
-            decoder = Decoder(self.decoder_config)
-        return QwenImagePipeline(self.tokenize, encoder, denoiser, decoder, self.schedule, context), [
-            names.encoder_component(encoder, self.encoder_config.num_hidden_layers),
+            autoencoder = QwenAutoencoder(self.autoencoder_config, self.variant.edits, context)
+        return QwenImagePipeline(self.tokenize, encoder, denoiser, autoencoder, self.schedule, context), [
+            names.encoder_component(encoder, self.encoder_config.text_config.num_hidden_layers),
             names.denoiser_component(denoiser),
-            names.decoder_component(decoder),
+            names.autoencoder_component(autoencoder),
         ]

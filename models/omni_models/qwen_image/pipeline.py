@@ -1,23 +1,29 @@
-"""Qwen-Image from prompt to picture."""
+"""Qwen-Image from prompt, and perhaps sources, to picture."""
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from functools import partial
+from math import prod
 
-from PIL.Image import Image
 from torch import Tensor
 
+from ..canvas import Canvas
 from ..context import Context
-from ..latents import draw_noise, from_patches, require_finite, to_patches, to_picture
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
 from ..model import Output, Request, Step
-from .autoencoder import Decoder
-from .denoiser import Denoiser
+from ..schedule import Schedule
+from .autoencoder import QwenAutoencoder
+from .denoiser import Denoiser, Modulation
 from .prompt_encoder import PromptEncoder
-from .schedule import Schedule
-from .template import OPENING_TOKENS
-from .tokenizer import PromptTokenizer
+from .tokenizer import SOURCE_PIXELS, PromptTokenizer, scaled_to
+
+
+def noise_levels(schedule: Schedule, steps: int, patches: int) -> list[float]:
+    along = (patches - schedule.base_image_seq_len) / (
+        schedule.max_image_seq_len - schedule.base_image_seq_len
+    )
+    mu = schedule.base_shift + along * (schedule.max_shift - schedule.base_shift)
+    return schedule.shifted([1 - step / steps for step in range(steps)], mu)
 
 
 def guide(velocities: Tensor, scale: float) -> Tensor:
@@ -34,7 +40,7 @@ class QwenImagePipeline:
     tokenize: PromptTokenizer
     encoder: PromptEncoder
     denoiser: Denoiser
-    decoder: Decoder
+    autoencoder: QwenAutoencoder
     schedule: Schedule
     context: Context
 
@@ -42,39 +48,27 @@ class QwenImagePipeline:
         self.predict = Replayed(self.denoiser, self.context)
 
     def run(self, request: Request) -> Generator[Step, None, Output]:
-        patch, branch_group = self.denoiser.config.patch_size, self.context.groups.guidance
-        height, width = (side // self.decoder.config.downscale for side in (request.height, request.width))
-        rows, columns = height // patch, width // patch
-
+        seen = self.tokenize.see(request.image) if request.image else None
         texts = [text for text in (request.prompt, request.negative_prompt) if text is not None]
-        prompts = [states[OPENING_TOKENS:] for states in self.encoder(list(map(self.tokenize, texts)))]
-        conditioning = self.denoiser.condition(own_branches(prompts, branch_group), rows, columns)
+        encoded = self.encoder([self.tokenize(text, seen) for text in texts], seen)
+        prompts = [states[self.tokenize.variant.opening_tokens :] for states in encoded]
+        sizes = [(source, scaled_to(source.size, SOURCE_PIXELS)) for source in request.image]
+        sources = [
+            (self.autoencoder.encode(source, size), self.autoencoder.grid(size)) for source, size in sizes
+        ]
+        canvas, group = Canvas(request, self.autoencoder), self.context.groups.guidance
+        conditioning = self.denoiser.condition(own_branches(prompts, group), canvas.grid, sources)
         yield Step("encode")
 
-        steps, count = request.num_inference_steps, request.num_images_per_prompt
-        shift = request.extra_args.get("flow_shift")
-        sigmas = (self.schedule if shift is None else Schedule(shift)).sigmas(steps, rows * columns)
-        finished = []
-        for picture in range(count):
-            noise = draw_noise(request.seed + picture, self.decoder.config.z_dim, height, width)
-            latents = to_patches(noise, patch).to(self.context.device)
-            for step, modulation in enumerate(self.denoiser.modulations(sigmas[:-1])):
-                own = self.predict(latents, conditioning, modulation)
-                velocity = guide(
-                    join_branches(own, len(prompts), branch_group).float(), request.guidance_scale
-                )
-                latents = latents + (sigmas[step + 1] - sigmas[step]) * velocity
-                preview = partial(self.decode, latents - sigmas[step + 1] * velocity, rows)
-                yield Step("denoise", picture * steps + step + 1, count * steps, preview)
-            require_finite(latents, "latents")  # now, and not after the other pictures
-            finished.append(latents)
+        def velocity(latents: Tensor, modulation: Modulation) -> Tensor:
+            own = self.predict(latents, conditioning, modulation)
+            return guide(join_branches(own, len(prompts), group).float(), request.guidance_scale)
 
-        images = []
-        for latents in finished:
-            images.append(self.decode(latents, rows))
-            yield Step("decode", len(images), count)
-        return Output(images, {"prompt_tokens": len(prompts[0]), "image_tokens": count * rows * columns})
+        shift, patches = request.extra_args.get("flow_shift"), prod(canvas.grid)
+        schedule = self.schedule if shift is None else Schedule(shift)
+        sigmas = noise_levels(schedule, request.num_inference_steps, patches)
+        for _ in range(request.num_images_per_prompt):
+            yield from canvas.denoise(sigmas, self.denoiser.modulations(sigmas[:-1]), velocity)
 
-    def decode(self, latents: Tensor, rows: int) -> Image:
-        with self.context.platform.varying_shapes():
-            return to_picture(self.decoder(from_patches(latents, rows, self.denoiser.config.patch_size)))
+        images = yield from canvas.finish()
+        return Output(images, {"prompt_tokens": len(prompts[0]), "image_tokens": len(images) * patches})

@@ -22,6 +22,20 @@ CONFIGS: dict[str, dict[str, Any]] = {
             "num_key_value_heads": 4,
             "rms_norm_eps": 1e-6,
             "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
-        }
+        },
+        "vision_config": {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584},
     },
+}
+
+
+def _editor(pipeline: str, **denoiser: object) -> dict[str, dict[str, Any]]:
+    return CONFIGS | {"model_index.json": {"_class_name": pipeline}, "transformer/config.json": denoiser}
+
+
+MODELS = {
+    "Qwen/Qwen-Image": CONFIGS,
+    "Qwen/Qwen-Image-2512": CONFIGS,
+    "Qwen/Qwen-Image-Edit": _editor("QwenImageEditPipeline"),
+    "Qwen/Qwen-Image-Edit-2509": _editor("QwenImageEditPlusPipeline"),
+    "Qwen/Qwen-Image-Edit-2511": _editor("QwenImageEditPlusPipeline", zero_cond_t=True),
 }

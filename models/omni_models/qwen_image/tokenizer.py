@@ -1,43 +1,100 @@
-"""From a prompt to the token ids that the encoder reads."""
+"""From a prompt and its sources to what the encoder reads."""
 
+import math
 import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from transformers import Qwen2Tokenizer
+from PIL import Image
+from torch import Tensor
+from transformers import Qwen2Tokenizer, Qwen2VLImageProcessorPil
 
 from ..checkpoint.source import Checkpoint
 from ..errors import CheckpointError, RequestError
-from .template import CLOSING, OPENING, OPENING_TOKENS, byte_tokenizer
+from ..latents import Size
+from ..layers.embeddings import Grid
+from ..model import LONGEST_SIDE
+from .template import CLOSING, PICTURE_CELL, PICTURE_END, PICTURE_START, Variant, byte_tokenizer
 
-MOST_TOKENS = 512  # that the denoiser sees, the template's closing tokens among them
+SOURCE_PIXELS = 1024**2  # the area at which the denoiser sees a source, whatever the result's
 
 
-def _load(checkpoint: Checkpoint) -> Qwen2Tokenizer:
+class Seen(NamedTuple):
+    """Sources, as the vision tower takes them."""
+
+    pixels: Tensor
+    patch_grids: Tensor
+    cell_grids: list[Grid]
+    cell_id: int
+
+
+def scaled_to(size: Size, pixels: int) -> Size:
+    """The same shape at about that area, in multiples of 32. A long strip gets less."""
+    aspect = size[0] / size[1]
+    width = min(math.sqrt(pixels * aspect), LONGEST_SIDE, LONGEST_SIDE * aspect)
+    return max(round(width / 32), 1) * 32, max(round(width / aspect / 32), 1) * 32
+
+
+def _load_tokenizer(checkpoint: Checkpoint, variant: Variant) -> Qwen2Tokenizer:
     if checkpoint.folder is None:
-        return byte_tokenizer()
+        return byte_tokenizer(variant=variant)
     # Without its files transformers would quietly build an empty vocabulary.
     two_files = checkpoint.has("tokenizer/vocab.json") and checkpoint.has("tokenizer/merges.txt")
     if not (two_files or checkpoint.has("tokenizer/tokenizer.json")):
         raise CheckpointError(f"{checkpoint.name} has no tokenizer/vocab.json and tokenizer/merges.txt")
-    try:
+    with checkpoint.reading("its tokenizer"):
         return Qwen2Tokenizer.from_pretrained(checkpoint.folder / "tokenizer")
-    except Exception as error:  # tokenizers raises a bare Exception for a damaged file
-        raise CheckpointError(f"{checkpoint.name}: cannot read its tokenizer: {error}") from None
+
+
+def _load_picture_processor(checkpoint: Checkpoint) -> Qwen2VLImageProcessorPil:
+    if checkpoint.folder is None:
+        return Qwen2VLImageProcessorPil(max_pixels=3584**2)
+    with checkpoint.reading("processor/preprocessor_config.json"):
+        return Qwen2VLImageProcessorPil.from_pretrained(
+            checkpoint.folder / "processor", local_files_only=True
+        )
 
 
 class PromptTokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer = _load(checkpoint)
-        if (count := len(self._tokenizer.encode(OPENING))) != OPENING_TOKENS:
+    def __init__(self, checkpoint: Checkpoint, variant: Variant) -> None:
+        self.variant, self._tokenizer = variant, _load_tokenizer(checkpoint, variant)
+        if (count := len(self._tokenizer.encode(variant.opening))) != variant.opening_tokens:
             warnings.warn(
                 f"{checkpoint.name}: its tokenizer makes {count} tokens of the template's opening, and "
-                f"Qwen-Image's makes {OPENING_TOKENS}; the first {OPENING_TOKENS} are dropped all the same",
+                f"Qwen-Image's makes {variant.opening_tokens}; that many are dropped all the same",
                 stacklevel=2,
             )
+        if variant.edits:
+            self._pictures = _load_picture_processor(checkpoint)
+            if len(self._tokenizer.encode(PICTURE_CELL)) != 1:
+                raise CheckpointError(f"{checkpoint.name}: its tokenizer has no {PICTURE_CELL}")
 
-    def __call__(self, text: str, option: str = "prompt") -> list[int]:
-        ids = self._tokenizer.encode(OPENING + text + CLOSING)
-        if len(ids) - OPENING_TOKENS > MOST_TOKENS:
-            closing = len(self._tokenizer.encode(CLOSING))
-            length = len(ids) - OPENING_TOKENS - closing
-            raise RequestError(f"{option} is {length} tokens long; the limit is {MOST_TOKENS - closing}")
-        return ids
+    def check(self, text: str, option: str) -> None:
+        closing = len(self._tokenizer.encode(CLOSING))
+        length, limit = (
+            len(self(text)) - self.variant.opening_tokens - closing,
+            self.variant.most_tokens - closing,
+        )
+        if length > limit:
+            raise RequestError(f"{option} is {length} tokens long; the limit is {limit}")
+        if self.variant.edits and PICTURE_CELL in text:
+            raise RequestError(f"{option} holds {PICTURE_CELL}, which the model keeps for pictures")
+
+    def see(self, sources: Sequence[Image.Image]) -> Seen:
+        area, merge = self.variant.seen_pixels, self._pictures.merge_size
+        scaled = [source.resize(scaled_to(source.size, area), Image.Resampling.LANCZOS) for source in sources]
+        inputs = self._pictures(scaled, return_tensors="pt")
+        cells = [(rows // merge, columns // merge) for _, rows, columns in inputs["image_grid_thw"].tolist()]
+        return Seen(
+            inputs["pixel_values"], inputs["image_grid_thw"], cells, *self._tokenizer.encode(PICTURE_CELL)
+        )
+
+    def __call__(self, text: str, seen: Seen | None = None) -> list[int]:
+        pictures = "".join(
+            self.variant.source_label.format(number)
+            + PICTURE_START
+            + PICTURE_CELL * math.prod(grid)
+            + PICTURE_END
+            for number, grid in enumerate(seen.cell_grids if seen else (), 1)
+        )
+        return self._tokenizer.encode(self.variant.opening + pictures + text + CLOSING)

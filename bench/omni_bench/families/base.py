@@ -1,0 +1,82 @@
+"""The questions that each family answers."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from omni_models.checkpoint.loading import Component, load
+from omni_models.checkpoint.source import Checkpoint
+from omni_models.context import Context
+from omni_models.latents import Size, draw_noise, from_patches
+from omni_models.layers.embeddings import Grid
+
+from .. import peer
+from ..workload import GuidedStep
+
+
+def exact_rows(context: Context, *shape: int) -> Tensor:
+    """Random, but the same each time, and with values that bfloat16 holds exactly."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).bfloat16().to(context.device, context.dtype)
+
+
+def grid_of(size: Size) -> Grid:
+    return size[1] // 16, size[0] // 16
+
+
+class Family(ABC):
+    their_denoiser: ClassVar[Any]
+    their_latent_axes: ClassVar[tuple[int, ...]]  # ahead of height and width
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.checkpoint, self.config = model, model.checkpoint, model.denoiser_config
+
+    @abstractmethod
+    def step(self, size: Size, sources: int) -> GuidedStep: ...
+
+    @abstractmethod
+    def arguments(self, denoiser: Any, grid: Grid, sigma: float) -> tuple[Any, ...]:
+        """For one call of our denoiser, with this rank's guidance branches."""
+
+    @abstractmethod
+    def their_velocities(self, denoiser: Any, grid: Grid, sigma: float, context: Context) -> Tensor:
+        """What ours should make of `arguments`."""
+
+    @abstractmethod
+    def their_steps(self, step: GuidedStep, context: Context) -> dict[str, Any]:
+        """Options that let `their_denoising_pipeline` run without its encoders."""
+
+    @abstractmethod
+    def their_denoising_pipeline(self, context: Context) -> Any: ...
+
+    @abstractmethod
+    def their_pipeline(self, context: Context) -> Any:
+        """All of it, from the checkpoint's files, and repaired where it is known to be wrong."""
+
+    @abstractmethod
+    def their_picture(self, pipeline: Any, request: dict[str, Any]) -> Image:
+        """The first picture of one of our resolved requests."""
+
+    def load_ours(self, folder: str, context: Context, files: Checkpoint | None = None) -> Any:
+        components: list[Component] = self.model.build(context)[1]
+        (component,) = (component for component in components if component.folder == folder)
+        with torch.inference_mode(False):
+            load(files or self.checkpoint, [component], context)
+        return component.module
+
+    def load_their_denoiser(self, context: Context) -> Any:
+        return peer.load_part(self.their_denoiser, self.checkpoint, "transformer", context)
+
+    def shared_options(self, request: dict[str, Any]) -> dict[str, Any]:
+        names = ("prompt", "image", "height", "width", "num_inference_steps")
+        generator = torch.Generator("cpu").manual_seed(request["seed"])
+        return {name: request[name] for name in names if name in request} | {"generator": generator}
+
+    def noise(self, request: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """As patches and as a grid. Unless in float32, diffusers would draw other noise from the seed."""
+        grid = grid_of((request["width"], request["height"]))
+        patches = draw_noise(request["seed"], len(self.model.autoencoder_config.latents_mean), grid)
+        return patches[None], from_patches(patches, grid)[None]

@@ -1,0 +1,123 @@
+"""Qwen-Image and its editors."""
+
+from math import prod
+from typing import Any
+
+import diffusers
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from transformers import ProcessorMixin, Qwen2Tokenizer, Qwen2VLImageProcessorPil, Qwen2VLProcessor
+
+from omni_models.context import Context
+from omni_models.latents import Size
+from omni_models.layers.embeddings import Grid
+from omni_models.layers.guidance import own_branches
+from omni_models.qwen_image.template import PICTURE_CELL
+from omni_models.qwen_image.tokenizer import SOURCE_PIXELS, scaled_to
+
+from .. import peer
+from ..workload import GuidedStep, noise_pictures
+from .base import Family, exact_rows, grid_of
+
+PROMPT_TOKENS = (64, 6)  # a typical prompt, and the default negative one
+
+
+class StillProcessor(Qwen2VLProcessor):
+    """The same without its video half, which needs torchvision."""
+
+    def __init__(self, image_processor: Any, tokenizer: Any) -> None:
+        self.image_token, self.image_token_id = PICTURE_CELL, tokenizer.convert_tokens_to_ids(PICTURE_CELL)
+        ProcessorMixin.__init__(self, image_processor, tokenizer)
+
+
+def _mark_pictures(encoder: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """diffusers leaves this out, and a picture's tokens then get the positions of plain text."""
+    options["mm_token_type_ids"] = (options["input_ids"] == encoder.config.image_token_id).int()
+
+
+class QwenFamily(Family):
+    their_denoiser = diffusers.QwenImageTransformer2DModel
+    their_latent_axes = (1, 16, 1)
+
+    @property
+    def _their_class(self) -> Any:
+        return getattr(diffusers, self.checkpoint.read_json("model_index.json")["_class_name"])
+
+    def _text_tokens(self, size: Size, sources: int) -> list[int]:
+        tokenize = self.model.tokenize
+        seen = tokenize.see(noise_pictures(size, sources)) if sources else None
+        return [tokens + len(tokenize("", seen)) - len(tokenize("")) for tokens in PROMPT_TOKENS]
+
+    def step(self, size: Size, sources: int) -> GuidedStep:
+        patches = prod(grid_of(size)) + sources * prod(grid_of(scaled_to(size, SOURCE_PIXELS)))
+        lengths = [patches + tokens for tokens in self._text_tokens(size, sources)]
+        return GuidedStep(self.config, size, sources, 2 * patches, lengths, lengths)
+
+    def _inputs(self, grid: Grid, context: Context) -> tuple[list[Tensor], list[Grid], list[Tensor]]:
+        """Patches and grids, with a small source's if the model edits, and the encoded prompts."""
+        grids = [grid, (3, 4)] if self.model.variant.edits else [grid]
+        prompts = [exact_rows(context, tokens, self.config.joint_attention_dim) for tokens in PROMPT_TOKENS]
+        return [exact_rows(context, prod(each), self.config.in_channels) for each in grids], grids, prompts
+
+    def arguments(self, denoiser: Any, grid: Grid, sigma: float) -> tuple[Any, ...]:
+        (latents, *sources), grids, prompts = self._inputs(grid, denoiser.context)
+        own = own_branches(prompts, denoiser.context.groups.guidance)
+        conditioning = denoiser.condition(own, grid, list(zip(sources, grids[1:], strict=True)))
+        return latents, conditioning, next(denoiser.modulations([sigma]))
+
+    def their_velocities(self, denoiser: Any, grid: Grid, sigma: float, context: Context) -> Tensor:
+        patches, grids, prompts = self._inputs(grid, context)
+        options = {
+            "timestep": torch.tensor([sigma]).to(context.device),
+            "img_shapes": [[(1, *g) for g in grids]],
+        }
+        velocities = [denoiser(torch.cat(patches)[None], prompt[None], **options)[0] for prompt in prompts]
+        return torch.cat(velocities)[:, : prod(grid)]
+
+    def load_their_denoiser(self, context: Context) -> Any:
+        denoiser = super().load_their_denoiser(context)
+        rope = denoiser.pos_embed  # its tables were computed on meta
+        denoiser.pos_embed = type(rope)(rope.theta, rope.axes_dim, rope.scale_rope)
+        return denoiser
+
+    def their_steps(self, step: GuidedStep, context: Context) -> dict[str, Any]:
+        width, lengths = self.config.joint_attention_dim, self._text_tokens(step.size, step.sources)
+        prompt, negative = (exact_rows(context, 1, tokens, width) for tokens in lengths)
+        sources = {"image": noise_pictures(step.size, step.sources)} if step.sources else {}
+        return {"prompt_embeds": prompt, "negative_prompt_embeds": negative, **sources}
+
+    def their_denoising_pipeline(self, context: Context) -> Any:
+        parts = dict.fromkeys(["text_encoder", "tokenizer", *(["processor"] * self.model.variant.edits)])
+        scheduler = self.checkpoint.read_json("scheduler/scheduler_config.json")
+        return peer.quiet(
+            self._their_class(
+                scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_config(scheduler),
+                vae=peer.load_part(diffusers.AutoencoderKLQwenImage, self.checkpoint, "vae", context),
+                transformer=self.load_their_denoiser(context),
+                **parts,
+            )
+        )
+
+    def their_pipeline(self, context: Context) -> Any:
+        folder, edits = self.checkpoint.folder, self.model.variant.edits
+        parts = {}
+        if edits:
+            pictures = Qwen2VLImageProcessorPil.from_pretrained(folder / "processor")
+            parts["processor"] = StillProcessor(
+                pictures, Qwen2Tokenizer.from_pretrained(folder / "tokenizer")
+            )
+        pipeline = self._their_class.from_pretrained(folder, dtype=context.dtype, **parts).to(context.device)
+        if edits:
+            pipeline.text_encoder.register_forward_pre_hook(_mark_pictures, with_kwargs=True)
+        return peer.quiet(pipeline)
+
+    def their_picture(self, pipeline: Any, request: dict[str, Any]) -> Image:
+        options = self.shared_options(request)
+        if pipeline.dtype != torch.float32:
+            options["latents"], _ = self.noise(request)
+        guidance = {
+            "true_cfg_scale": request["guidance_scale"],
+            "negative_prompt": request["negative_prompt"],
+        }
+        return pipeline(**options, **guidance).images[0]

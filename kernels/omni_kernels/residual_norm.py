@@ -1,0 +1,88 @@
+"""A language model's residual sum and the RMS norm after it, in one pass over the rows."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+from .rms_norm import reference as rms_norm
+
+
+def reference(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    update: Tensor | None = None,
+    update_weight: Tensor | None = None,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    if update is not None:
+        update = update.float() if update_weight is None else rms_norm(update.float(), update_weight, eps=eps)
+        x = (x.float() + update).to(x.dtype)
+    return x, rms_norm(x, weight, eps=eps)
+
+
+@jit
+def _kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    update_ptr: tl.tensor,
+    update_weight_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    x = tl.load(x_ptr + places, inside, other=0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + columns, inside, other=0.0).to(tl.float32)
+    if update_ptr is not None:
+        update = tl.load(update_ptr + places, inside, other=0.0).to(tl.float32)
+        if update_weight_ptr is not None:
+            update_weight = tl.load(update_weight_ptr + columns, inside, other=0.0).to(tl.float32)
+            update *= tl.rsqrt(tl.sum(update * update) / WIDTH + eps) * update_weight
+        residual = (x + update).to(residual_ptr.dtype.element_ty)
+        tl.store(residual_ptr + places, residual, inside)
+        x = residual.to(tl.float32)
+    tl.store(out_ptr + places, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
+
+
+def check(x: Tensor, weight: Tensor | None, update: Tensor | None, update_weight: Tensor | None) -> None:
+    expect("x", x, (None, None), x)
+    expect("the norm's weight", weight, x.shape[1:], x)
+    expect("update", update, x.shape, x)
+    expect("update_weight", update_weight, x.shape[1:], x)
+    if (update is None and update_weight is not None) or (weight is None and update is not None):
+        raise ValueError("update_weight needs an update, and an update needs a norm")
+
+
+def residual_norm(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    update: Tensor | None = None,
+    update_weight: Tensor | None = None,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    """Return `r = x + update` and `rms_norm(r, weight)`. With `update_weight`, the update is normed first.
+
+    `x` and `update` are `[rows, width]`, the weights `[width]`. Without `update`, `r` is `x`.
+    Computes in float32; `r` is rounded to `x`'s dtype before the norm reads it.
+    """
+    check(x, weight, update, update_weight)
+    if not runs_triton(x):
+        return reference(x, weight, update=update, update_weight=update_weight, eps=eps)
+
+    residual, out = x if update is None else x.new_empty(x.shape), x.new_empty(x.shape)
+    block = next_power_of_2(x.shape[1])
+    with on_device_of(x):
+        _kernel[(len(x),)](
+            *(x.contiguous(), dense_rows(weight), None if update is None else update.contiguous()),
+            *(dense_rows(update_weight), residual, out, eps),
+            WIDTH=x.shape[1],
+            BLOCK=block,
+            num_warps=min(max(block // 512, 1), 16),
+        )
+    return residual, out

@@ -1,0 +1,41 @@
+"""The gated activation of a language model's MLP."""
+
+from __future__ import annotations
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._launch import dense_rows, expect, jit, on_device_of, runs_triton, tl
+
+BLOCK = 2048
+
+
+def reference(x: Tensor) -> Tensor:
+    gate, up = x.float().chunk(2, dim=-1)
+    return (F.silu(gate) * up).to(x.dtype)
+
+
+@jit
+def _kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, x_stride: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(x_ptr + row * x_stride + columns, columns < WIDTH).to(tl.float32)
+    up = tl.load(x_ptr + row * x_stride + WIDTH + columns, columns < WIDTH).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """Return `silu(gate) * up` from `[rows, 2 * width]`, gate first. Computes in float32 and rounds once."""
+    expect("x", x, (None, None), x)
+    rows, width = len(x), x.shape[1] // 2
+    expect("x", x, (None, 2 * width), x)
+    if not runs_triton(x):
+        return reference(x)
+
+    x, out = dense_rows(x), x.new_empty(rows, width)
+    with on_device_of(x):
+        _kernel[(rows * -(-width // BLOCK),)](x, out, x.stride(0), WIDTH=width, BLOCK=BLOCK, num_warps=8)
+    return out

@@ -1,0 +1,82 @@
+"""The GLM-Image family: its defaults and limits, and how a checkpoint becomes a pipeline."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from transformers import GlmImageConfig, T5Config
+
+from ..checkpoint.loading import Component
+from ..checkpoint.source import Checkpoint
+from ..context import Context, Layout
+from ..errors import CheckpointError, RequestError
+from ..latents import Size
+from ..model import Model, Request
+from ..schedule import Schedule
+from ..validation import refuse_unknown, validate
+from . import names
+from .autoencoder import AutoencoderConfig, GlmAutoencoder
+from .config import DenoiserConfig, GenerationConfig, TextConfig
+from .denoiser import Denoiser
+from .glyphs import GlyphEncoder, quoted_spans
+from .pipeline import GlmImagePipeline
+from .prior import Prior
+from .processor import CODE_PIXELS, Processor
+
+PRIOR_CONFIG = "vision_language_encoder/config.json"
+SAMPLING_CONFIG = "vision_language_encoder/generation_config.json"
+
+
+class GlmImage(Model):
+    side_multiple = CODE_PIXELS
+    source_counts = range(5)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.denoiser_config = checkpoint.config("transformer/config.json", DenoiserConfig)
+        self.autoencoder_config = checkpoint.config("vae/config.json", AutoencoderConfig)
+        self.schedule = checkpoint.config("scheduler/scheduler_config.json", Schedule)
+        with checkpoint.reading("text_encoder/config.json"):
+            self.glyph_config = T5Config.from_dict(checkpoint.read_json("text_encoder/config.json"))
+        with checkpoint.reading(PRIOR_CONFIG):
+            self.prior_config = GlmImageConfig.from_dict(checkpoint.read_json(PRIOR_CONFIG))
+        self.text_config = validate(
+            TextConfig,
+            self.prior_config.text_config.to_dict(),
+            CheckpointError,
+            f"{checkpoint.name}: {PRIOR_CONFIG}: ",
+        )
+        self.process = Processor(checkpoint, self.prior_config)
+        self.head_dim = self.denoiser_config.attention_head_dim
+        self.defaults = {"height": 1024, "width": 1024, "num_inference_steps": 50, "guidance_scale": 1.5}
+        self.defaults |= vars(checkpoint.config(SAMPLING_CONFIG, GenerationConfig))
+
+    def fits(self, layout: Layout) -> bool:
+        heads_divide = self.denoiser_config.num_attention_heads % (layout.tensor * layout.ulysses) == 0
+        return layout.guidance <= 2 and heads_divide and self.text_config.language.fits(layout.tensor)
+
+    def size_of_edit(self, sources: Sequence[Size]) -> Size:
+        return self.process.source_size(sources[0])
+
+    def finish(self, request: Request) -> Request:
+        refuse_unknown(request.extra_args, (), "extra_args key")
+        if (request.negative_prompt or "").strip():
+            raise RequestError("GLM-Image takes no negative_prompt: it is guided away from no prompt at all")
+        self.process.check(request.prompt)
+        quoted_spans(request.prompt)
+        return replace(request, negative_prompt=None, guidance_scale=max(request.guidance_scale, 1.0))
+
+    def build(self, context: Context) -> tuple[GlmImagePipeline, list[Component]]:
+        with torch.device("meta"):
+            prior = Prior(self.prior_config, self.text_config, context)
+            glyphs = GlyphEncoder(self.glyph_config)
+            denoiser = Denoiser(self.denoiser_config, context)
+            autoencoder = GlmAutoencoder(
+                self.autoencoder_config, self.checkpoint.read_json("vae/config.json"), context
+            )
+        return GlmImagePipeline(self.process, prior, glyphs, denoiser, autoencoder, self.schedule, context), [
+            names.prior_component(prior),
+            names.glyph_component(glyphs),
+            names.denoiser_component(denoiser),
+            names.autoencoder_component(autoencoder),
+        ]

@@ -1,0 +1,98 @@
+"""GLM-Image from prompt, and perhaps sources, to picture."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod, sqrt
+
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor
+
+from ..canvas import Canvas
+from ..context import Context
+from ..latents import Size
+from ..layers.guidance import join_branches, own_branches
+from ..layers.replay import Replayed
+from ..model import Output, Request, Step
+from ..schedule import Schedule
+from ..tokens.decoder import Sampling
+from .autoencoder import GlmAutoencoder
+from .denoiser import Branch, Conditioning, Denoiser, Modulation
+from .glyphs import GlyphEncoder, quoted_spans
+from .prior import Prior
+from .processor import Processor
+
+
+def noise_levels(schedule: Schedule, steps: int, patches: int) -> tuple[list[float], list[float]]:
+    """The timesteps that the denoiser is told, which are not shifted, and the sigmas, which are."""
+    timesteps = np.linspace(schedule.num_train_timesteps, 1, steps + 1)[:-1].astype(np.int64)
+    mu = schedule.base_shift + schedule.max_shift * sqrt(patches / schedule.base_image_seq_len)
+    return (timesteps - 1).tolist(), schedule.shifted((timesteps / schedule.num_train_timesteps).tolist(), mu)
+
+
+@dataclass
+class GlmImagePipeline:
+    process: Processor
+    prior: Prior
+    glyph_encoder: GlyphEncoder
+    denoiser: Denoiser
+    autoencoder: GlmAutoencoder
+    schedule: Schedule
+    context: Context
+
+    def __post_init__(self) -> None:
+        self.predict = Replayed(self.denoiser, self.context)
+
+    def run(self, request: Request) -> Generator[Step, None, Output]:
+        size, count = (request.width, request.height), request.num_images_per_prompt
+        sources = [(source, self.process.source_size(source.size, prod(size))) for source in request.image]
+        prompt = self.process(request.prompt, size, sources)
+        source_codes = self.prior.source_codes(prompt)
+        with self.context.platform.varying_shapes():
+            glyphs, no_glyphs = self.glyph_encoder([quoted_spans(request.prompt), quoted_spans("")])
+        canvas = Canvas(request, self.autoencoder)
+        guided = [True, False] if request.guidance_scale > 1 else [True]
+        own = own_branches(guided, self.context.groups.guidance)
+        cache = self._remember(sources, source_codes) if sources and own[0] else None
+        yield Step("encode")
+
+        sampling = Sampling(*(getattr(request, name) for name in Sampling._fields))
+        layouts = yield from self.prior.draw(
+            prompt, source_codes, sampling, range(request.seed, request.seed + count)
+        )
+
+        timesteps, sigmas = noise_levels(self.schedule, request.num_inference_steps, prod(canvas.grid))
+        for codes in layouts:
+            branches = [Branch(glyphs, codes) if is_guided else Branch(no_glyphs, None) for is_guided in own]
+            conditioning = self.denoiser.condition(
+                branches, canvas.grid, 0 if cache is None else cache.shape[1]
+            )
+            yield from canvas.denoise(
+                sigmas,
+                self.denoiser.modulations(timesteps, size),
+                partial(self._velocity, conditioning, cache, request.guidance_scale),
+            )
+        del cache  # the autoencoder can use its memory
+
+        images = yield from canvas.finish()
+        drawn = {"prior_tokens": sum(map(prod, prompt.targets)), "image_tokens": prod(canvas.grid)}
+        return Output(images, {"prompt_tokens": len(prompt.ids)} | {k: count * n for k, n in drawn.items()})
+
+    def _remember(self, sources: Sequence[tuple[Image, Size]], source_codes: Sequence[Tensor]) -> Tensor:
+        """The sources' keys and values, which the guided branch attends to at every step."""
+        patches = [self.autoencoder.encode(source, size) for source, size in sources]
+        cache = self.denoiser.new_cache(sum(map(len, patches)))
+        parts = cache.split(list(map(len, patches)), dim=1)
+        for source, codes, (_, size), part in zip(patches, source_codes, sources, parts, strict=True):
+            self.denoiser.remember(source, codes, size, part)
+        return cache
+
+    def _velocity(
+        self, conditioning: Conditioning, cache: Tensor | None, scale: float, latents: Tensor, now: Modulation
+    ) -> Tensor:
+        own = self.predict(latents, conditioning, now, cache=cache).float()
+        if scale <= 1:
+            return own[0]
+        guided, unguided = join_branches(own, 2, self.context.groups.guidance)
+        return unguided + scale * (guided - unguided)

@@ -1,0 +1,75 @@
+"""The prior: a language model that draws a picture's layout as a grid of codes."""
+
+from collections.abc import Generator, Sequence
+from math import prod
+
+import torch
+from torch import Tensor, nn
+from transformers import GlmImageConfig, GlmImageVisionModel, GlmImageVQVAE
+
+from omni_kernels.fused_linear import MOST_ROWS
+
+from ..context import Context
+from ..errors import NonFiniteError
+from ..layers.embeddings import angles, token_positions
+from ..model import Step
+from ..tokens.decoder import Sampling, TokenDecoder
+from ..tokens.language_model import LanguageModel
+from .config import TextConfig
+from .processor import Prompt
+
+MOST_SLOTS = 32768  # of the cache, when several pictures are drawn together
+
+
+class Prior(nn.Module):
+    """The vision tower and its codebook, which turn a source into codes, are transformers'."""
+
+    def __init__(self, config: GlmImageConfig, text_config: TextConfig, context: Context) -> None:
+        super().__init__()
+        self.context, self.rope = context, text_config.rope_parameters
+        self.visual = GlmImageVisionModel(config.vision_config).eval()
+        self.vqmodel = GlmImageVQVAE(config.vq_config).eval()
+        self.language = LanguageModel(text_config.language, context)
+        self.decoder = TokenDecoder(self.language, choices=config.vq_config.num_embeddings)
+
+    def source_codes(self, prompt: Prompt) -> list[Tensor]:
+        if prompt.pixels is None:
+            return []
+        grids = torch.tensor([(1, *grid) for grid in prompt.sources], device=self.context.device)
+        with self.context.platform.varying_shapes():
+            features = self.visual(prompt.pixels.to(self.context.device), grid_thw=grids).last_hidden_state
+        codes = []
+        for grid, rows in zip(prompt.sources, features.split(list(map(prod, prompt.sources))), strict=True):
+            codes.append(self.vqmodel.encode(rows.T.reshape(1, -1, *grid)).image_tokens.view(grid))
+        return list(map(self._agreed, codes))
+
+    def draw(
+        self, prompt: Prompt, source_codes: Sequence[Tensor], sampling: Sampling, seeds: Sequence[int]
+    ) -> Generator[Step, None, Tensor]:
+        """`[seeds, rows, columns]`. Several pictures share each reading of the weights."""
+        count, known = sum(map(prod, prompt.targets)), (c for x in source_codes for c in x.flatten().tolist())
+        ids = [next(known) if token == prompt.cell_id else token for token in prompt.ids]
+        turns = self._angles(prompt, count)[:-1]  # the last code is drawn, but never read
+        rows = min(max(MOST_SLOTS // len(turns), 1), MOST_ROWS)
+        batches = [seeds[start : start + rows] for start in range(0, len(seeds), rows)]
+        drawn: list[list[Tensor]] = []
+        for done, batch in enumerate(batches):
+            drawn.append([])
+            for tokens in self.decoder.generate(ids, turns, sampling, batch):
+                drawn[-1].append(tokens)
+                yield Step("prior", done * count + len(drawn[-1]), len(batches) * count)
+        codes = self._agreed(torch.cat([torch.stack(tokens, dim=1) for tokens in drawn]))
+        if codes.min() < 0:
+            raise NonFiniteError("the prior's logits hold NaN or infinity; the weights may be damaged")
+        return codes[:, -prod(prompt.targets[-1]) :].unflatten(1, prompt.targets[-1])
+
+    def _angles(self, prompt: Prompt, count: int) -> Tensor:
+        """Each pair of channels turns with one axis of a token's position."""
+        ids, sections = prompt.ids + count * [prompt.cell_id], self.rope.mrope_section
+        positions = token_positions(ids, prompt.cell_id, prompt.sources + prompt.targets)
+        by_axis = (angles(along, 2 * sum(sections), self.rope.rope_theta) for along in positions.T)
+        return torch.cat([turns.split(sections, dim=1)[axis] for axis, turns in enumerate(by_axis)], dim=1)
+
+    def _agreed(self, codes: Tensor) -> Tensor:
+        """Ranks that each made the codes alone could round differently, so all take the first one's."""
+        return self.context.groups.everyone.broadcast(codes, source=0)

@@ -1,0 +1,172 @@
+import math
+import shutil
+
+import pytest
+import torch
+from diffusers import AutoencoderKL, GlmImageTransformer2DModel
+from safetensors.torch import load_file, save_file
+from transformers import GlmImageForConditionalGeneration, T5EncoderModel
+
+import omni_rt
+from omni_bench import peer
+from omni_models.context import Context
+from omni_models.glm_image.glyphs import quoted_spans
+from omni_models.glm_image.prior import Prior
+from omni_models.registry import open_model
+from pictures import Reference, assert_same_picture, scene
+from tiny_glm import CODES, EDIT
+
+CASES = {
+    "square, no quotes": {"prompt": "a red circle", "height": 64, "width": 64},
+    "wide, two spans": {"prompt": "a sign, \"OPEN\", and 'café'", "height": 64, "width": 160},
+    "tall, three spans, unguided": {
+        "prompt": "「茶」 “a” it's Bob's",
+        "height": 224,
+        "width": 64,
+        "guidance_scale": 1,
+    },
+    "edit": {"image": [scene(96, 64)]},
+    "edit to another size, off the grid": {"image": [scene(70, 139)], "height": 128, "guidance_scale": 3},
+    "three sources": {"image": [scene(64, 96, 1), scene(128, 64, 2), scene(64, 64, 3)]},
+    "seventy steps": {"image": [scene(64, 64)], "height": 32, "width": 32, "num_inference_steps": 70},
+}
+
+
+@pytest.fixture(scope="module")
+def reference(tiny_glm):
+    return Reference(tiny_glm)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The codes of each request, as our prior drew them."""
+    layouts, draw = [], Prior.draw
+
+    def watched(*arguments):
+        layouts.append((yield from draw(*arguments)))
+        return layouts[-1]
+
+    monkeypatch.setattr(Prior, "draw", watched)
+    return layouts
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_tokens_and_pictures_equal_the_references(glm_engine, reference, case, drawn):
+    result = glm_engine.generate(**EDIT | case)
+    request = result.request
+    sources = [request["image"]] if "image" in request else None
+    size = request["height"], request["width"]
+    theirs = reference.pipeline.generate_prior_tokens(request["prompt"], *size, sources)[0]
+    assert drawn[0][0].tolist() == theirs.view(size[0] // 16, -1)[::2, ::2].tolist()
+    assert len(theirs.unique()) > 1 or theirs.numel() == 4
+    assert_same_picture(result.images[0], reference.draw(request))
+
+
+def test_an_edit_on_triton(tiny_glm, reference, triton_device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with omni_rt.Engine(
+        tiny_glm, device=triton_device, dtype="float32", attention_backend="triton"
+    ) as engine:
+        result = engine.generate(**EDIT, image=scene(64, 64))
+    assert_same_picture(result.images[0], reference.draw(result.request))
+
+
+def test_a_seed_gives_its_tokens_whatever_ran_before_or_beside_it(glm_engine, drawn, monkeypatch):
+    request = EDIT | {"image": scene(64, 64), "temperature": None, "repetition_penalty": 1.3, "height": 160}
+    alone = glm_engine.generate(**request | {"seed": 7})
+    torch.manual_seed(5)
+    monkeypatch.setattr("omni_models.glm_image.prior.MOST_ROWS", 2)
+    stages = []
+    together = glm_engine.generate(
+        **request | {"seed": 4, "num_images_per_prompt": 5}, on_progress=stages.append
+    )
+    assert torch.equal(drawn[0][0], drawn[1][3]) and len(drawn[1].unique(dim=0)) == 5
+    assert_same_picture(together.images[3], alone.images[0])
+    assert [(p.step, p.total) for p in stages if p.stage == "prior"] == [(n, 45) for n in range(1, 46)]
+    assert list(together.stage_durations) == ["encode", "prior", "denoise", "decode"]
+    assert (alone.request["temperature"], alone.request["top_p"], together.usage["prior_tokens"]) == (
+        0.9,
+        0.75,
+        75,
+    )
+
+
+def test_only_image_codes_are_drawn(glm_engine, drawn):
+    glm_engine.generate(**EDIT | {"temperature": 100, "top_p": 1, "height": 512, "width": 512})
+    assert drawn[0].max() == CODES - 1
+
+
+def test_quoted_spans_are_bytes():
+    assert quoted_spans("nothing quoted") == [[1]]
+    assert quoted_spans("\"b\" and 'é'") == [[0, 0xC3 + 3, 0xA9 + 3, 1], [0, ord("b") + 3, 1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"negative_prompt": "blurry"}, "takes no negative_prompt"),
+        ({"prompt": "7" * 2049}, "2049 tokens long; the limit is 2048"),
+        ({"prompt": '"' + "'" + "7" * 1100 + "'" + '"'}, "quoted text is 2206 bytes"),
+        ({"prompt": "a <|image|>"}, r"holds <\|image\|>"),
+        ({"image": [scene(64, 64)] * 5}, "0 to 4 pictures"),
+        ({"extra_args": {"flow_shift": 3}}, "'flow_shift'; this model has none"),
+        ({"top_p": 0}, "top_p"),
+        ({"temperature": -1}, "temperature"),
+        ({"height": 16}, "height must be from 32"),
+    ],
+)
+def test_refusals(glm_engine, options, message):
+    with pytest.raises(omni_rt.RequestError, match=message):
+        glm_engine.submit(**EDIT | options)
+
+
+def test_a_damaged_prior_raises_and_leaves_the_engine_usable(tiny_glm, tmp_path):
+    copy = shutil.copytree(tiny_glm, tmp_path / "copy")
+    for path in copy.glob("vision_language_encoder/*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        if (table := tensors.get("model.language_model.embed_tokens.weight")) is not None:
+            table[open_model(str(copy)).process("!", (32, 32), []).ids[0]] = torch.nan
+            save_file(tensors, path)
+    with omni_rt.Engine(copy, device="cpu") as engine:
+        with pytest.raises(omni_rt.EngineError, match="prior's logits hold NaN"):
+            engine.generate(**EDIT | {"prompt": "!"}, image=scene(64, 64))
+        assert engine.generate(**EDIT, image=scene(64, 64)).images
+
+
+@pytest.fixture(scope="module")
+def published():
+    return open_model("zai-org/GLM-Image", dummy=True)
+
+
+@pytest.mark.parametrize(
+    ("source", "size"),
+    [
+        ((832, 1056), (832, 1056)),
+        ((4032, 3024), (1440, 1056)),
+        ((1170, 2532), (832, 1824)),
+        ((100, 100), (512, 512)),
+        ((1, 1), (512, 512)),
+        ((16000, 1000), (2048, 128)),
+        ((3, 9000), (32, 2048)),
+    ],
+)
+def test_any_source_gives_a_size_that_works(published, source, size):
+    request, notes = published.resolve({"prompt": "", "image": [scene(*source)]})
+    assert (request.width, request.height, notes) == (*size, [])
+    assert published.process("", size, [(request.image[0], size)]).sources == [(size[1] // 32, size[0] // 32)]
+
+
+def test_the_published_workloads(published):
+    assert published.process("", (1024, 1024), []).targets == [(16, 16), (32, 32)]
+    assert published.process("", (1344, 768), []).targets == [(12, 21), (24, 42)]
+
+
+def test_names_and_shapes_at_the_real_size(published):
+    kinds = (GlmImageForConditionalGeneration, T5EncoderModel, GlmImageTransformer2DModel, AutoencoderKL)
+    counts = []
+    for component, kind in zip(published.build(Context.on_host())[1], kinds, strict=True):
+        theirs = peer.stored_shapes(peer.empty_part(kind, published.checkpoint, component.folder))
+        theirs.pop("encoder.embed_tokens.weight", None)  # stored only as shared.weight
+        assert component.stored_shapes() == theirs
+        counts.append(sum(map(math.prod, theirs.values())))
+    assert counts == [10_114_245_632, 217_657_472, 6_926_882_880, 406_100_643]

@@ -1,0 +1,76 @@
+"""Trained weights through the shared language model. SmolLM2 tests the layers; it is no supported model."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from omni_models.checkpoint.loading import Component, load, renaming
+from omni_models.checkpoint.source import FolderCheckpoint
+from omni_models.context import Context
+from omni_models.layers.embeddings import angles
+from omni_models.tokens.decoder import Sampling, TokenDecoder
+from omni_models.tokens.language_model import LanguageConfig, LanguageModel
+from omni_platforms import choose_devices, platform_of
+
+NAMES = {
+    "embedding": "model.embed_tokens",
+    "layers.#.attention_norm": "model.layers.#.input_layernorm",
+    "layers.#.qkv": "model.layers.#.self_attn.{q_proj,k_proj,v_proj}",
+    "layers.#.out": "model.layers.#.self_attn.o_proj",
+    "layers.#.mlp_norm": "model.layers.#.post_attention_layernorm",
+    "layers.#.gate_up": "model.layers.#.mlp.{gate_proj,up_proj}",
+    "layers.#.down": "model.layers.#.mlp.down_proj",
+    "norm": "model.norm",
+    "head": "model.embed_tokens",
+}
+NEW_TOKENS = 32
+
+
+@pytest.fixture(scope="module")
+def smol():
+    try:
+        patterns = ["*.json", "model.safetensors", "merges.txt"]
+        folder = Path(
+            snapshot_download(
+                "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except Exception as error:
+        pytest.skip(f"SmolLM2 could not be downloaded: {error}")
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = LanguageConfig(
+        49152, 49152, 30, 576, 1536, heads=9, kv_heads=3, head_dim=64, turned_channels=64, eps=1e-5
+    )
+    context = Context(platform_of(choose_devices(None)[0]), torch.float32, "sdpa")
+    with torch.device("meta"):
+        ours = LanguageModel(config, context)
+    load(FolderCheckpoint("smol", folder), [Component(".", ours, renaming(NAMES))], context)
+    return TokenDecoder(ours, config.outputs), theirs, AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("question", "penalty", "known"),
+    [
+        ("What is the capital of France? Tell me about it.", 1.0, "Paris"),
+        ("Write a poem about the sea.", 1.4, " "),
+    ],
+)
+@torch.inference_mode()
+def test_greedy_text_equals_transformers(smol, question, penalty, known):
+    decoder, theirs, tokenizer = smol
+    chat = [{"role": "user", "content": question}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    options = {"do_sample": False, "repetition_penalty": penalty, "max_new_tokens": NEW_TOKENS}
+    expected = theirs.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist()
+
+    turns = angles(
+        torch.arange(len(ids) + len(expected) - 1), 64, theirs.config.rope_parameters["rope_theta"]
+    )
+    drawn = [
+        token.item() for token in decoder.generate(ids, turns, Sampling(repetition_penalty=penalty), [0])
+    ]
+
+    assert drawn == expected and len(drawn) > 20 and known in tokenizer.decode(drawn)
