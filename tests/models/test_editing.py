@@ -93,7 +93,7 @@ def test_a_mask_keeps_all_outside_it(tiny_editors, tiny_glm, family, tmp_path):
     )
     assert result.request["width"] > result.request["height"]  # the first source's shape, not the last's
     for picture in (result.images[0], next(filter(None, previews))):
-        change = np.abs(np.asarray(picture, int) - np.asarray(source, int)).mean(2)
+        change = np.abs(np.asarray(picture, int) - np.asarray(source, int)).max(2)
         inside = change[40:140, 100:220]
         assert change.sum() == inside.sum() and inside[0].mean() < inside[10:-10].mean() / 2 > 10
     assert omni_rt.generate(**result.request, model=model).images == result.images

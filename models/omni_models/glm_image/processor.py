@@ -90,7 +90,9 @@ class Processor:
         halves = [source.resize((w // 2, h // 2), Image.Resampling.BICUBIC) for source, (w, h) in sources]
         content = [*({"type": "image", "image": half} for half in halves), {"type": "text", "text": text}]
         inputs = self._processor.apply_chat_template(
-            [{"role": "user", "content": content}],
+            [
+                [{"role": "user", "content": content}]
+            ],  # as a batch: older releases miscount a lone one's pictures
             tokenize=True,
             return_dict=True,
             return_tensors="pt",

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Qwen2_5_VisionTransformerPretrainedModel, Qwen2_5_VLConfig, Qwen2_5_VLTextModel
+from transformers import Qwen2_5_VLConfig, Qwen2_5_VLTextModel
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
 from ..context import Context
 from ..layers.embeddings import token_positions
