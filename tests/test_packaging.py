@@ -65,7 +65,8 @@ def test_public_names_change_only_on_purpose():
         "CheckpointError Engine EngineError Job Progress RequestError Result close generate"
     )
     assert " ".join(omni_kernels.__all__) == (
-        "HeadNorm Sequences attention attention_backends decode_attention fused_linear linear_gelu "
+        "HeadNorm Sequences attention attention_backends decode_attention fused_linear group_norm "
+        "linear_gelu "
         "modulated_norm qk_norm_rope residual_norm rms_norm sample swiglu"
     )
     assert list(inspect.signature(omni_rt.generate).parameters) == [

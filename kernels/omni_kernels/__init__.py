@@ -6,6 +6,7 @@ Each runs a Triton kernel where the tensor's platform has Triton, and its plain 
 from .attention import Sequences, attention, attention_backends
 from .decode_attention import decode_attention
 from .fused_linear import fused_linear
+from .group_norm import group_norm
 from .linear_gelu import linear_gelu
 from .modulated_norm import modulated_norm
 from .qk_norm_rope import HeadNorm, qk_norm_rope
@@ -21,6 +22,7 @@ __all__ = [
     "attention_backends",
     "decode_attention",
     "fused_linear",
+    "group_norm",
     "linear_gelu",
     "modulated_norm",
     "qk_norm_rope",

@@ -70,7 +70,7 @@ def _kernel(
             update_squares += part.to(tl.float32) * part.to(tl.float32)
         update_scale = tl.rsqrt(tl.sum(update_squares, 1, keep_dims=True) / INPUTS + eps)
 
-    total = tl.zeros([ROWS, BLOCK_OUT], tl.float32)
+    total = tl.zeros([BLOCK_OUT, ROWS], tl.float32)
     squares = tl.zeros([ROWS, BLOCK_IN], tl.float32)
     weight_ptr += lines[:, None].to(tl.int64) * INPUTS
     for start in tl.range(0, INPUTS, BLOCK_IN):
@@ -88,8 +88,9 @@ def _kernel(
             wide = x.to(tl.float32)
             squares += wide * wide
             x = (wide * tl.load(norm_ptr + columns, columns < INPUTS, other=0.0)).to(x.dtype)
-        total = product(x, weight.T, total, WIDE)
+        total = product(weight, x.T, total, WIDE)  # the weights take the matrix units' long side
 
+    total = total.T
     if norm_ptr is not None:  # a scale for the whole row, so it can wait until now
         total *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / INPUTS + eps)
     if bias_ptr is not None:

@@ -1,7 +1,7 @@
 """Between noise, latent grids, rows of patches and pictures."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .context import Context
 from .errors import NonFiniteError
+from .layers.convolutional import Decoder, Design, Encoder
 from .layers.embeddings import Grid
 
 PATCH = 2
@@ -42,36 +43,51 @@ def require_finite(x: Tensor, what: str) -> None:
         )
 
 
-class Autoencoder(nn.Module):
-    """Turns pictures into the denoiser's float32 patches and back. A family supplies the two networks."""
+@dataclass(frozen=True)
+class AutoencoderConfig(ABC):
+    latents_mean: tuple[float, ...]
+    latents_std: tuple[float, ...]
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float], downscale: int, context: Context) -> None:
+    def __post_init__(self) -> None:
+        if not len(self.latents_mean) == len(self.latents_std) == self.design.latent_channels:
+            raise ValueError("latents_mean and latents_std must each have a value for every latent channel")
+
+    @property
+    @abstractmethod
+    def design(self) -> Design: ...
+
+    @property
+    def patch_pixels(self) -> int:
+        return PATCH * 2 ** (len(self.design.widths) - 1)
+
+
+class Autoencoder(nn.Module):
+    """Turns pictures into the denoiser's float32 patches, if it `encodes`, and those back into pictures."""
+
+    def __init__(self, config: AutoencoderConfig, encodes: bool, context: Context) -> None:
         super().__init__()
-        self.channels, self.patch_pixels, self.context = len(mean), downscale * PATCH, context
+        self.encoder, self.decoder = Encoder(config.design) if encodes else None, Decoder(config.design)
+        mean, std = config.latents_mean, config.latents_std
+        self.channels, self.patch_pixels, self.context = len(mean), config.patch_pixels, context
         statistics = torch.tensor([mean, std], dtype=torch.float32, device=context.device)
         self.mean, self.std = statistics[..., None, None]
-
-    @abstractmethod
-    def encode_pixels(self, pixels: Tensor) -> Tensor:
-        """From `[1, 3, height, width]` in [-1, 1] to the posterior's mean."""
-
-    @abstractmethod
-    def decode_latents(self, latents: Tensor) -> Tensor: ...
 
     def grid(self, size: Size) -> Grid:
         return size[1] // self.patch_pixels, size[0] // self.patch_pixels
 
     def encode(self, picture: Image.Image, size: Size) -> Tensor:
+        """The posterior's mean, for the picture scaled to `size`."""
+        assert self.encoder is not None
         levels = torch.from_numpy(np.array(picture.resize(size, Image.Resampling.LANCZOS)))
         pixels = levels.to(self.context.device)[None].permute(0, 3, 1, 2).float() / 255 * 2 - 1
         with self.context.platform.varying_shapes():
-            latents = self.encode_pixels(pixels.to(self.context.dtype))[0]
+            latents = self.encoder(pixels.to(self.context.dtype))[0, : self.channels]
         return to_patches((latents - self.mean) / self.std)
 
     def decode(self, patches: Tensor, grid: Grid) -> Image.Image:
         latents = from_patches(patches, grid) * self.std + self.mean
         with self.context.platform.varying_shapes():
-            pixels = self.decode_latents(latents[None].to(self.context.dtype))[0]
+            pixels = self.decoder(latents[None].to(self.context.dtype))[0]
         require_finite(pixels, "decoded pixels")
         levels = ((pixels.float() / 2 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8)
         return Image.fromarray(levels.permute(1, 2, 0).contiguous().cpu().numpy())

@@ -1,8 +1,8 @@
 """From what a user calls a model to the family that runs it."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 
 from .checkpoint.dummy import DummyCheckpoint
 from .checkpoint.hub import HubCheckpoint
@@ -11,20 +11,13 @@ from .errors import CheckpointError, RequestError
 from .glm_image import published as glm_image
 from .model import Model
 from .qwen_image import published as qwen_image
-from .qwen_image.model import QwenImage
-from .qwen_image.template import VARIANTS
-
-
-def _glm_image(checkpoint: Checkpoint) -> Model:
-    from .glm_image.model import GlmImage  # it imports diffusers, which takes seconds
-
-    return GlmImage(checkpoint)
-
 
 DEMO_FOLDER = Path(__file__).parent / "demo"
-FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
-    **dict.fromkeys(VARIANTS, QwenImage),
-    "GlmImagePipeline": _glm_image,
+FAMILIES = {  # by name, because each takes a second to import
+    "QwenImagePipeline": "qwen_image.model:QwenImage",
+    "QwenImageEditPipeline": "qwen_image.model:QwenImage",
+    "QwenImageEditPlusPipeline": "qwen_image.model:QwenImage",
+    "GlmImagePipeline": "glm_image.model:GlmImage",
 }
 PUBLISHED = {**qwen_image.MODELS, "zai-org/GLM-Image": glm_image.CONFIGS}
 
@@ -45,10 +38,13 @@ def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
     return found
 
 
-def open_model(name: str, revision: str | None = None, dummy: bool = False) -> Model:
-    """Read the small files of a hub id, a folder or "demo"."""
-    checkpoint = _find(name, revision, dummy)
+def read_model(checkpoint: Checkpoint) -> Model:
     family = checkpoint.read_json("model_index.json").get("_class_name")
     if not isinstance(family, str) or family not in FAMILIES:
-        raise CheckpointError(f"{name} is a {family}; omni_rt runs {', '.join(FAMILIES)}")
-    return FAMILIES[family](checkpoint)
+        raise CheckpointError(f"{checkpoint.name} is a {family}; omni_rt runs {', '.join(FAMILIES)}")
+    return resolve_name(f"{__package__}.{FAMILIES[family]}")(checkpoint)
+
+
+def open_model(name: str, revision: str | None = None, dummy: bool = False) -> Model:
+    """Read the small files of a hub id, a folder or "demo"."""
+    return read_model(_find(name, revision, dummy))

@@ -51,6 +51,7 @@ rows, row, qkv, index = zeros(16, 4096), zeros(4096), zeros(16, 3, 32, 128).unbi
 omni_kernels.modulated_norm(rows, rows[:2], rows[:2], update=rows, gate=rows[:2], choices=index)
 omni_kernels.rms_norm(rows, row, silu=True)
 omni_kernels.residual_norm(rows, row, update=rows, update_weight=row)
+omni_kernels.group_norm(rows[:, :512], row[:512], row[:512], silu=True)
 omni_kernels.swiglu(rows)
 rotation = zeros(16, 64, 2, dtype=torch.float32)
 targets = {"q_to": (zeros(16, 32, 128), index), "kv_to": (zeros(16, 2, 32, 128), index)}

@@ -8,6 +8,7 @@ from omni_kernels import (
     HeadNorm,
     decode_attention,
     fused_linear,
+    group_norm,
     linear_gelu,
     modulated_norm,
     qk_norm_rope,
@@ -56,6 +57,23 @@ def test_rms_norm(triton_device, make, rows, width, silu, eps):
     assert_rounding_apart(
         rms_norm(x, weight, eps=eps, silu=silu), rms_norm_reference(x, weight, eps=eps, silu=silu)
     )
+
+
+@given(
+    make=makers(),
+    rows=st.sampled_from([2, 33, 700]),
+    shape=st.sampled_from([(1, 8), (4, 12), (32, 128)]),
+    silu=st.booleans(),
+    overwrite=st.booleans(),
+)
+def test_group_norm(triton_device, make, rows, shape, silu, overwrite):
+    groups, width = shape
+    x, weight, bias = make(triton_device, rows, width, wild=True), *make(triton_device, 2, width)
+    exact = F.group_norm(x.double().T[None], groups, weight.double(), bias.double(), eps=1e-6)[0].T
+    before = x.clone()
+    got = group_norm(x, weight, bias, groups=groups, silu=silu, overwrite=overwrite)
+    assert_rounding_apart(got, (F.silu(exact) if silu else exact).to(x.dtype))
+    assert overwrite or torch.equal(x, before)
 
 
 @given(

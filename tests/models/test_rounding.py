@@ -10,7 +10,7 @@ from omni_kernels.attention import BACKENDS
 from omni_models.checkpoint import dummy
 from omni_models.checkpoint.dummy import DummyCheckpoint
 from omni_models.context import Context
-from omni_models.registry import FAMILIES, PUBLISHED
+from omni_models.registry import PUBLISHED, read_model
 from omni_platforms import platform_of
 
 MODELS = ["Qwen/Qwen-Image", "Qwen/Qwen-Image-Edit-2511", "zai-org/GLM-Image"]
@@ -48,7 +48,7 @@ def assert_as_close_as_diffusers(config, grid, device, backend, model="Qwen/Qwen
         pytest.skip(why)
     configs, path = PUBLISHED[model], "transformer/config.json"
     checkpoint = DummyCheckpoint("blocks", configs | {path: configs[path] | config})
-    family = family_of(FAMILIES[configs["model_index.json"]["_class_name"]](checkpoint))
+    family = family_of(read_model(checkpoint))
     for row in parity.rounding_errors(family, grid, Context(platform_of(device), torch.bfloat16, backend)):
         assert row["ours"] <= 1.2 * row["theirs"] < 1, row
 

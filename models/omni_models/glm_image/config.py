@@ -1,10 +1,13 @@
 """The hyperparameters that we read from a checkpoint. An absent key means what it means to the reference."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ..latents import AutoencoderConfig
+from ..layers.convolutional import Design, GroupNorm
 from ..tokens.language_model import LanguageConfig
 
 
@@ -23,6 +26,20 @@ class DenoiserConfig:
     @property
     def width(self) -> int:
         return self.num_attention_heads * self.attention_head_dim
+
+
+@dataclass(frozen=True)
+class GlmAutoencoderConfig(AutoencoderConfig):
+    block_out_channels: tuple[PositiveInt, ...]
+    layers_per_block: PositiveInt = 1
+    latent_channels: PositiveInt = 4
+    norm_num_groups: PositiveInt = 32
+    act_fn: Literal["silu"] = "silu"
+
+    @property
+    def design(self) -> Design:
+        norm = partial(GroupNorm, groups=self.norm_num_groups)
+        return Design(self.block_out_channels, self.layers_per_block, self.latent_channels, norm)
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ class Denoiser(nn.Module):
         residual = self._enter(latents, conditioning)
         for layer in range(len(self.blocks)):
             prefix = None if cache is None else cache[layer]
-            residual, _ = self._block(layer, residual, modulation, conditioning.packing, prefix)
+            residual = self._block(layer, residual, modulation, conditioning.packing, prefix)[0]
         velocity = self.image_out(residual.last_norm(modulation.output))
         return self.context.groups.ulysses.gather(velocity).flatten(0, 1)[conditioning.patch_rows]
 

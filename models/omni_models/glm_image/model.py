@@ -10,13 +10,12 @@ from ..checkpoint.loading import Component
 from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import CheckpointError, RequestError
-from ..latents import Size
+from ..latents import Autoencoder, Size
 from ..model import Model, Request
 from ..schedule import Schedule
 from ..validation import refuse_unknown, validate
 from . import names
-from .autoencoder import AutoencoderConfig, GlmAutoencoder
-from .config import DenoiserConfig, GenerationConfig, TextConfig
+from .config import DenoiserConfig, GenerationConfig, GlmAutoencoderConfig, TextConfig
 from .denoiser import Denoiser
 from .glyphs import GlyphEncoder, quoted_spans
 from .pipeline import GlmImagePipeline
@@ -34,7 +33,7 @@ class GlmImage(Model):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.denoiser_config = checkpoint.config("transformer/config.json", DenoiserConfig)
-        self.autoencoder_config = checkpoint.config("vae/config.json", AutoencoderConfig)
+        self.autoencoder_config = checkpoint.config("vae/config.json", GlmAutoencoderConfig)
         self.schedule = checkpoint.config("scheduler/scheduler_config.json", Schedule)
         with checkpoint.reading("text_encoder/config.json"):
             self.glyph_config = T5Config.from_dict(checkpoint.read_json("text_encoder/config.json"))
@@ -71,12 +70,10 @@ class GlmImage(Model):
             prior = Prior(self.prior_config, self.text_config, context)
             glyphs = GlyphEncoder(self.glyph_config)
             denoiser = Denoiser(self.denoiser_config, context)
-            autoencoder = GlmAutoencoder(
-                self.autoencoder_config, self.checkpoint.read_json("vae/config.json"), context
-            )
+            autoencoder = Autoencoder(self.autoencoder_config, True, context)
         return GlmImagePipeline(self.process, prior, glyphs, denoiser, autoencoder, self.schedule, context), [
             names.prior_component(prior),
             names.glyph_component(glyphs),
             names.denoiser_component(denoiser),
-            names.autoencoder_component(autoencoder),
+            names.autoencoder_component(autoencoder, self.autoencoder_config.design),
         ]

@@ -1,7 +1,8 @@
 """What each parameter is called in a GLM-Image checkpoint."""
 
 from ..checkpoint.loading import Component, renaming
-from .autoencoder import GlmAutoencoder
+from ..latents import Autoencoder
+from ..layers.convolutional import Design
 from .denoiser import Denoiser
 from .glyphs import GlyphEncoder
 from .prior import Prior
@@ -58,5 +59,17 @@ def glyph_component(encoder: GlyphEncoder) -> Component:
     return Component("text_encoder", encoder, names, unused=("encoder.embed_tokens.",))
 
 
-def autoencoder_component(autoencoder: GlmAutoencoder) -> Component:
-    return Component("vae", autoencoder.networks, lambda path: [path])
+def autoencoder_component(autoencoder: Autoencoder, design: Design) -> Component:
+    names = {
+        f"encoder.levels.#.{design.blocks}": "encoder.down_blocks.#.downsamplers.0.conv",
+        f"decoder.levels.#.{design.blocks + 1}": "decoder.up_blocks.#.upsamplers.0.conv",
+    }
+    for half, way in (("encoder", "down"), ("decoder", "up")):
+        names |= {
+            f"{half}.levels.#": f"{half}.{way}_blocks.#.resnets",
+            f"{half}.middle.0": f"{half}.mid_block.resnets.0",
+            f"{half}.middle.2": f"{half}.mid_block.resnets.1",
+            f"{half}.norm_out": f"{half}.conv_norm_out",
+            half: half,
+        }
+    return Component("vae", autoencoder, renaming(names))

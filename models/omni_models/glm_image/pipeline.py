@@ -11,13 +11,12 @@ from torch import Tensor
 
 from ..canvas import Canvas
 from ..context import Context
-from ..latents import Size
+from ..latents import Autoencoder, Size
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
 from ..model import Output, Request, Step
 from ..schedule import Schedule
 from ..tokens.decoder import Sampling
-from .autoencoder import GlmAutoencoder
 from .denoiser import Branch, Conditioning, Denoiser, Modulation
 from .glyphs import GlyphEncoder, quoted_spans
 from .prior import Prior
@@ -37,7 +36,7 @@ class GlmImagePipeline:
     prior: Prior
     glyph_encoder: GlyphEncoder
     denoiser: Denoiser
-    autoencoder: GlmAutoencoder
+    autoencoder: Autoencoder
     schedule: Schedule
     context: Context
 

@@ -28,21 +28,3 @@ class DenoiserConfig:
     @property
     def width(self) -> int:
         return self.num_attention_heads * self.attention_head_dim
-
-
-@dataclass(frozen=True)
-class AutoencoderConfig:
-    latents_mean: tuple[float, ...]
-    latents_std: tuple[float, ...]
-    base_dim: PositiveInt = 96
-    z_dim: PositiveInt = 16
-    dim_mult: tuple[PositiveInt, ...] = (1, 2, 4, 4)
-    num_res_blocks: PositiveInt = 2
-
-    def __post_init__(self) -> None:
-        if not len(self.latents_mean) == len(self.latents_std) == self.z_dim:
-            raise ValueError("latents_mean and latents_std must each have z_dim values")
-
-    @property
-    def downscale(self) -> int:
-        return 2 ** (len(self.dim_mult) - 1)

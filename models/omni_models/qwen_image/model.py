@@ -12,13 +12,13 @@ from ..checkpoint.loading import Component
 from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import RequestError
-from ..latents import PATCH, Size
+from ..latents import Autoencoder, Size
 from ..model import Model, Request
 from ..schedule import Schedule
 from ..validation import refuse_unknown, validate
 from . import names
-from .autoencoder import QwenAutoencoder
-from .config import AutoencoderConfig, DenoiserConfig
+from .autoencoder import QwenAutoencoderConfig
+from .config import DenoiserConfig
 from .denoiser import Denoiser
 from .pipeline import QwenImagePipeline
 from .prompt_encoder import PromptEncoder
@@ -44,11 +44,11 @@ class QwenImage(Model):
         super().__init__(checkpoint)
         self.variant = VARIANTS[checkpoint.read_json("model_index.json")["_class_name"]]
         self.denoiser_config = checkpoint.config("transformer/config.json", DenoiserConfig)
-        self.autoencoder_config = checkpoint.config("vae/config.json", AutoencoderConfig)
+        self.autoencoder_config = checkpoint.config("vae/config.json", QwenAutoencoderConfig)
         self.schedule = checkpoint.config("scheduler/scheduler_config.json", Schedule)
         self.encoder_config = _read_encoder_config(checkpoint)
         self.tokenize = PromptTokenizer(checkpoint, self.variant)
-        self.side_multiple = self.autoencoder_config.downscale * PATCH
+        self.side_multiple = self.autoencoder_config.patch_pixels
         self.head_dim, self.source_counts = (
             self.denoiser_config.attention_head_dim,
             self.variant.source_counts,
@@ -84,9 +84,9 @@ class QwenImage(Model):
         with torch.device("meta"):
             encoder = PromptEncoder(self.encoder_config, self.variant.edits, context)
             denoiser = Denoiser(self.denoiser_config, context)
-            autoencoder = QwenAutoencoder(self.autoencoder_config, self.variant.edits, context)
+            autoencoder = Autoencoder(self.autoencoder_config, self.variant.edits, context)
         return QwenImagePipeline(self.tokenize, encoder, denoiser, autoencoder, self.schedule, context), [
             names.encoder_component(encoder, self.encoder_config.text_config.num_hidden_layers),
             names.denoiser_component(denoiser),
-            names.autoencoder_component(autoencoder),
+            names.autoencoder_component(autoencoder, self.autoencoder_config.design),
         ]

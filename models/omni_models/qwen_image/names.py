@@ -1,9 +1,11 @@
 """What each parameter is called in a Qwen-Image checkpoint."""
 
 import re
+from itertools import product
 
 from ..checkpoint.loading import Component, renaming
-from .autoencoder import Halving, QwenAutoencoder
+from ..latents import Autoencoder
+from ..layers.convolutional import Design
 from .denoiser import Denoiser
 from .prompt_encoder import PromptEncoder
 
@@ -40,12 +42,10 @@ AUTOENCODER = {
         for half in ("encoder", "decoder")
         for i in range(3)
     },
-    "encoder.blocks": "encoder.down_blocks",
-    "encoder.latents_out": "quant_conv",
+    "encoder.mixer": "quant_conv",
     "encoder": "encoder",
-    "decoder.latents_in": "post_quant_conv",
-    "decoder.levels.#.resnets": "decoder.up_blocks.#.resnets",
-    "decoder.levels.#.upsample": "decoder.up_blocks.#.upsamplers.0.resample.1",
+    "decoder.mixer": "post_quant_conv",
+    "decoder.levels.#": "decoder.up_blocks.#.resnets",
     "decoder": "decoder",
 }
 
@@ -54,14 +54,16 @@ def denoiser_component(denoiser: Denoiser) -> Component:
     return Component("transformer", denoiser, renaming(DENOISER))
 
 
-def autoencoder_component(autoencoder: QwenAutoencoder) -> Component:
-    encoder, levels = autoencoder.encoder, range(len(autoencoder.decoder.levels))
-    halvings = [i for i, block in enumerate(encoder.blocks if encoder else ()) if isinstance(block, Halving)]
-    names = {f"encoder.blocks.{i}": f"encoder.down_blocks.{i}.resample.1" for i in halvings} | AUTOENCODER
-    video_only = [f"encoder.down_blocks.{i}.time_conv." for i in halvings]
-    video_only += [f"decoder.up_blocks.{level}.upsamplers.0.time_conv." for level in levels]
-    for_edits = () if encoder else ("encoder.", "quant_conv.")
-    return Component("vae", autoencoder, renaming(names), unused=(*for_edits, *video_only))
+def autoencoder_component(autoencoder: Autoencoder, design: Design) -> Component:
+    names = {f"decoder.levels.#.{design.blocks + 1}": "decoder.up_blocks.#.upsamplers.0.resample.1"}
+    unused = [f"decoder.up_blocks.{level}.upsamplers.0.time_conv." for level in range(len(design.widths))]
+    # The encoder's layers are stored in one flat list.
+    for flat, (level, layer) in enumerate(product(range(len(design.widths)), range(design.blocks + 1))):
+        halving = ".resample.1" if layer == design.blocks else ""
+        names[f"encoder.levels.{level}.{layer}"] = f"encoder.down_blocks.{flat}{halving}"
+        unused.append(f"encoder.down_blocks.{flat}.time_conv.")
+    unused += ["encoder.", "quant_conv."] if autoencoder.encoder is None else []
+    return Component("vae", autoencoder, renaming(names | AUTOENCODER), tuple(unused))
 
 
 def encoder_component(encoder: PromptEncoder, layers: int) -> Component:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..canvas import Canvas
 from ..context import Context
+from ..latents import Autoencoder
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
 from ..model import Output, Request, Step
 from ..schedule import Schedule
-from .autoencoder import QwenAutoencoder
 from .denoiser import Denoiser, Modulation
 from .prompt_encoder import PromptEncoder
 from .tokenizer import SOURCE_PIXELS, PromptTokenizer, scaled_to
@@ -40,7 +40,7 @@ class QwenImagePipeline:
     tokenize: PromptTokenizer
     encoder: PromptEncoder
     denoiser: Denoiser
-    autoencoder: QwenAutoencoder
+    autoencoder: Autoencoder
     schedule: Schedule
     context: Context
 

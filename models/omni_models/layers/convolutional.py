@@ -1,0 +1,135 @@
+"""The encoder and decoder that every family's autoencoder is a case of. Maps are channels-last."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from omni_kernels import group_norm
+
+
+def pixel_rows(x: Tensor) -> Tensor:
+    """`[pixels, channels]`: a view of the map."""
+    return x[0].permute(1, 2, 0).flatten(0, 1)
+
+
+def map_like(x: Tensor, rows: Tensor) -> Tensor:
+    return rows.reshape(1, *x.shape[2:], -1).permute(0, 3, 1, 2)
+
+
+class Conv(nn.Module):
+    def __init__(self, inputs: int, outputs: int, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(
+            torch.empty(outputs, inputs, size, size, memory_format=torch.channels_last)
+        )
+        self.bias = nn.Parameter(torch.empty(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.weight, self.bias, padding=self.weight.shape[-1] // 2)
+
+
+class Halving(Conv):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(F.pad(x, (0, 1, 0, 1)), self.weight, self.bias, stride=2)
+
+
+class Doubling(Conv):
+    """Repeats each pixel 2x2, then convolves. Summing the taps that meet one pixel spares that large map."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        taps = F.avg_pool2d(self.weight, 2, stride=1, padding=1, divisor_override=1).flip(2, 3)
+        return F.conv_transpose2d(x, taps.transpose(0, 1), self.bias, stride=2, padding=1)
+
+
+class GroupNorm(nn.Module):
+    def __init__(self, channels: int, groups: int = 32) -> None:
+        super().__init__()
+        self.groups = groups
+        self.weight, self.bias = nn.Parameter(torch.empty(channels)), nn.Parameter(torch.empty(channels))
+
+    def forward(self, x: Tensor, overwrite: bool = False) -> Tensor:
+        rows = group_norm(
+            pixel_rows(x), self.weight, self.bias, groups=self.groups, silu=True, overwrite=overwrite
+        )
+        return map_like(x, rows)
+
+
+@dataclass(frozen=True)
+class Design:
+    widths: tuple[int, ...]  # from the picture's resolution down
+    blocks: int  # a level of the encoder; the decoder has one more
+    latent_channels: int
+    norm: Callable[[int], nn.Module]  # followed by SiLU; it may overwrite its input when told so
+    conv: type[Conv] = Conv
+    attention: Callable[[int], nn.Module] = nn.Identity
+    doubling_narrows: bool = False  # to half the channels
+    mixes_latents: bool = False  # with a 1x1 convolution on either side
+
+    def middle(self) -> nn.Sequential:
+        width = self.widths[-1]
+        return nn.Sequential(Block(width, width, self), self.attention(width), Block(width, width, self))
+
+    def level(self, inputs: int, outputs: int, blocks: int) -> nn.Sequential:
+        return nn.Sequential(*(Block(outputs if index else inputs, outputs, self) for index in range(blocks)))
+
+    def mixer(self, channels: int) -> nn.Module:
+        return self.conv(channels, channels, 1) if self.mixes_latents else nn.Identity()
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, design: Design) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = design.norm(inputs), design.conv(inputs, outputs, 3)
+        self.norm2, self.conv2 = design.norm(outputs), design.conv(outputs, outputs, 3)
+        self.conv_shortcut = nn.Identity() if inputs == outputs else design.conv(inputs, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = self.conv_shortcut(x)
+        x = self.conv1(self.norm1(x, overwrite=shortcut is not x))
+        return self.conv2(self.norm2(x, overwrite=True)).add_(shortcut)
+
+
+class Encoder(nn.Module):
+    def __init__(self, design: Design) -> None:
+        super().__init__()
+        widths, statistics = design.widths, 2 * design.latent_channels
+        self.conv_in = design.conv(3, widths[0], 3)
+        levels = [
+            design.level(*pair, design.blocks) for pair in zip(widths[:1] + widths, widths, strict=False)
+        ]
+        for level, width in zip(levels[:-1], widths, strict=False):
+            level.append(Halving(width, width, 3))
+        self.levels, self.middle = nn.ModuleList(levels), design.middle()
+        self.norm_out, self.conv_out = design.norm(widths[-1]), design.conv(widths[-1], statistics, 3)
+        self.mixer = design.mixer(statistics)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """The posterior's mean and log variance, as two halves of the channels."""
+        x = self.conv_in(pixels.contiguous(memory_format=torch.channels_last))
+        for layer in chain(*self.levels, self.middle):  # one flat loop, so that no caller keeps a map alive
+            x = layer(x)
+        return self.mixer(self.conv_out(self.norm_out(x, overwrite=True)))
+
+
+class Decoder(nn.Module):
+    def __init__(self, design: Design) -> None:
+        super().__init__()
+        inputs = design.widths[-1]
+        self.mixer = design.mixer(design.latent_channels)
+        self.conv_in, self.middle = design.conv(design.latent_channels, inputs, 3), design.middle()
+        self.levels = nn.ModuleList()
+        for depth, width in reversed(list(enumerate(design.widths))):
+            level = design.level(inputs, width, design.blocks + 1)
+            inputs = width // 2 if design.doubling_narrows else width
+            self.levels.append(level.append(Doubling(width, inputs, 3)) if depth else level)
+        self.norm_out, self.conv_out = design.norm(design.widths[0]), design.conv(design.widths[0], 3, 3)
+
+    def forward(self, latents: Tensor) -> Tensor:
+        x = self.conv_in(self.mixer(latents.contiguous(memory_format=torch.channels_last)))
+        for layer in chain(self.middle, *self.levels):
+            x = layer(x)
+        return self.conv_out(self.norm_out(x, overwrite=True))
