@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 from rich import progress as bars
 
+from omni_models.errors import RequestError
+
 from . import shortcut
 from .config_file import read_config
 from .flags import messages, run_app, with_flags
@@ -44,10 +46,14 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[Progress], None]]:
             bar.stop()
 
 
+def _print_text(progress: Progress) -> None:
+    print(progress.text, end="", flush=True)
+
+
 @app.command()
 @with_flags(request=RequestOptions, engine=EngineOptions)
 def generate(
-    prompt: Annotated[str, typer.Argument(help="What to draw, or how to change the image.")],
+    prompt: Annotated[str, typer.Argument(help="What to draw, change or answer.")],
     model: Annotated[str | None, typer.Option(help="A hub id, a folder, or 'demo' (the default).")] = None,
     file: Annotated[
         Path | None, typer.Option("--file", "-o", help="A .png, .jpg or .webp. Default: a new omni-rt-N.png.")
@@ -57,27 +63,41 @@ def generate(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Make pictures from a prompt, or edit them."""
+    """Make or edit pictures, or answer in text."""
     options = {} if config is None else read_config(config)
     flags |= {"model": model, "file": file}
     options |= {name: value for name, value in flags.items() if value is not None}
     model_name = options.pop("model", "demo")
     file = Path(str(options.pop("file"))) if "file" in options else None
+    if Path(str(options.get("output"))).suffix:
+        raise RequestError("output is 'image' or 'text'; name a file with -o or --file")
     request = check_request(prompt, split_options(options)[1])
-    # Under torchrun, every rank of one engine has the same pictures.
+    # Under torchrun, every rank of one engine has the same result.
     writes = not joins_launched_ranks(options) or os.environ["RANK"] == "0"
-    if writes:
-        check_output(file, request.get("num_images_per_prompt", 1))
+    draws = request.get("output") != "text"
+    if not draws and file is not None:
+        raise RequestError("text is printed, so it takes no file; redirect it with >")
+    if writes and draws:
+        sources = options.get("image")
+        inputs = [*(sources if isinstance(sources, list) else [sources]), options.get("mask_image")]
+        check_output(file, request.get("num_images_per_prompt", 1), inputs)
     try:
-        with _progress_bar(shown=writes and messages.is_terminal) as show:
-            result = shortcut.generate(model=model_name, on_progress=show, **options | request)
+        with _progress_bar(shown=writes and draws and messages.is_terminal) as show:
+            report = _print_text if writes and not draws else show
+            result = shortcut.generate(model=model_name, on_progress=report, **options | request)
     finally:
         shortcut.close()
     if writes:
-        paths = save(result, model_name, file)
+        paths = save(result, model_name, file) if draws else []
+        print(*paths, sep="\n", flush=True)
+        if draws and result.text is not None:
+            messages.print(result.text)
+        if result.finish_reason == "length":
+            messages.print(
+                f"note: the text was cut at max_tokens, {result.request['max_tokens']}", style="yellow"
+            )
         stages = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in result.stage_durations.items())
         messages.print(f"seed {result.seed}; {stages}; peak memory {result.peak_memory_mb / 1024:.1f} GiB")
-        print(*paths, sep="\n")
 
 
 @app.command()

@@ -75,7 +75,7 @@ class RequestOptions(TypedDict, total=False):
     negative_prompt: Annotated[Text | None, Field(description="What guidance steers away from.")]
     image: Annotated[
         SkipValidation[Sequence[Picture] | Picture] | None,
-        Field(description="A PNG, JPEG or WebP to edit; repeat it for several."),
+        Field(description="A PNG, JPEG or WebP to edit or ask about; repeat it for several."),
     ]
     mask_image: Annotated[
         SkipValidation[Picture] | None,
@@ -92,6 +92,10 @@ class RequestOptions(TypedDict, total=False):
         Field(ge=0, description="How strongly the prompt steers; 1 or less turns guidance off."),
     ]
     seed: Annotated[Int | None, Field(ge=0, lt=2**63, description="Drawn and reported when unset.")]
+    output: Annotated[
+        Literal["image", "text"] | None, Field(description="'image' (the default), or 'text' from Bagel.")
+    ]
+    max_tokens: Annotated[Count | None, Field(le=8192, description="The most tokens of text or thought.")]
     temperature: Annotated[Number | None, Field(ge=0, le=100, description="Of drawn tokens; 0 is greedy.")]
     top_k: Annotated[Int | None, Field(ge=0, lt=2**31, description="Draw from this many tokens; 0 is all.")]
     top_p: Annotated[Number | None, Field(gt=0, le=1, description="Draw from this much of the probability.")]

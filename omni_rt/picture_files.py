@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from pathlib import Path
 
@@ -16,14 +17,20 @@ from .results import Result
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 
-def check_output(output: Path | None, pictures: int) -> None:
-    """Refuse now what `save` could not write later."""
+def check_output(output: Path | None, pictures: int, inputs: Sequence[object] = ()) -> None:
+    """Refuse now what `save` could not write later, or could only by destroying one of the `inputs`."""
     if output is not None and output.is_dir():
         raise RequestError(f"cannot write {output}: it is a folder; name a file in it")
     if output is not None and output.suffix.lower() not in FORMATS:
         raise RequestError(f"cannot write {output}: its name must end in {', '.join(FORMATS)}")
     for path in [next(_unused_paths())] if output is None else _numbered(output, pictures):
         _check_writable(path)
+        if path.exists() and any(
+            isinstance(given, str) and path.samefile(Path(given).expanduser()) for given in inputs
+        ):
+            raise RequestError(
+                f"cannot write {path}: it is also an input, and would be lost; choose another name"
+            )
 
 
 def _numbered(output: Path, pictures: int) -> list[Path]:
@@ -67,6 +74,8 @@ def save(result: Result, model: str, output: Path | None) -> list[Path]:
         partial = target.with_name(f".omni-rt-{os.getpid()}.part")  # a failed write spares the old file
         try:
             _write(image, partial, FORMATS[path.suffix.lower()], settings)
+            if target.exists():
+                shutil.copymode(target, partial)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

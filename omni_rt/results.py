@@ -9,7 +9,7 @@ from PIL.Image import Image
 
 @dataclass
 class Progress:
-    """Step `step` (from 1) of `total` in `stage`, which is "encode", "prior", "denoise" or "decode"."""
+    """Step `step` (from 1) of `total` in `stage`: "encode", "prior", "text", "denoise" or "decode"."""
 
     stage: str
     step: int

@@ -65,7 +65,8 @@ def test_public_names_change_only_on_purpose():
         "CheckpointError Engine EngineError Job Progress RequestError Result close generate"
     )
     assert " ".join(omni_kernels.__all__) == (
-        "HeadNorm Sequences attention attention_backends decode_attention fused_linear group_norm "
+        "HeadNorm Sequences attention attention_backends copy_rows "
+        "decode_attention fused_linear group_norm "
         "linear_gelu "
         "modulated_norm qk_norm_rope residual_norm rms_norm sample swiglu"
     )
@@ -81,8 +82,9 @@ def test_flags_change_only_on_purpose():
     generate = typer.main.get_command(cli.app).commands["generate"]
     assert " ".join(sorted(flag for parameter in generate.params for flag in parameter.opts)) == (
         "--attention-backend --cfg-parallel-size --config --device --dtype --extra-args --file "
-        "--guidance-scale --height --image --load-format --mask-image --model --negative-prompt "
-        "--num-images-per-prompt --num-inference-steps --repetition-penalty --revision --seed --temperature "
+        "--guidance-scale --height --image --load-format --mask-image --max-tokens --model --negative-prompt "
+        "--num-images-per-prompt --num-inference-steps --output "
+        "--repetition-penalty --revision --seed --temperature "
         "--tensor-parallel-size --top-k --top-p --tp --ulysses-degree --width -o prompt"
     )
 

@@ -16,6 +16,7 @@ from omni_rt.options import EngineOptions
 from omni_rt.plan import Plan
 
 from .families import family_of
+from .families.base import DiffusersFamily
 from .report import Report
 from .workload import noise_pictures
 
@@ -86,8 +87,13 @@ def kernels_command(
 
     setup = Setup("kernels", model, sizes, json, options)
     with setup.context.platform.activated():
-        prior = getattr(setup.family.model, "text_config", None)
-        kernels.run(setup.steps, prior and prior.language, setup.context, seconds, setup.report)
+        kernels.run(
+            setup.steps,
+            getattr(setup.family.model, "language_config", None),
+            setup.context,
+            seconds,
+            setup.report,
+        )
 
 
 @app.command("model")
@@ -105,11 +111,14 @@ def model_command(
     **options: Any,
 ) -> None:
     """Whole guided requests, beside the floor and diffusers."""
-    from . import model as benchmark
+    from . import bagel
+    from . import model as beside_diffusers
+    from .requests import Effort
 
     warnings.filterwarnings("ignore", "this model does not know")  # the prompts are only digits
     setup = Setup("model", model, sizes, json, options, sources)
-    effort = benchmark.Effort(steps, repeats, peer_steps, compiled, new_shapes)
+    effort = Effort(steps, repeats, peer_steps, compiled, new_shapes)
+    benchmark: Any = beside_diffusers if isinstance(setup.family, DiffusersFamily) else bagel
     with setup.context.platform.activated():
         benchmark.run(setup.family, setup.options, setup.steps, effort, setup.context, setup.report)
 
@@ -148,6 +157,8 @@ def load_command(
     from . import load
 
     setup = Setup("load", model, None, json, options)
+    if not isinstance(setup.family, DiffusersFamily):
+        raise RequestError("`load` compares with diffusers, which cannot load this model")
     load.run(setup.family, scratch, setup.context, setup.report)
 
 

@@ -14,7 +14,7 @@ from omni_models.tokens.language_model import LanguageConfig
 
 from .report import Report, Row
 from .timing import seconds_per_kernel
-from .workload import GuidedStep, attention_rates, copy_rate, linear_rate, random_rows
+from .workload import GuidedStep, attention_rates, copy_rate, language_shapes, linear_rate, random_rows
 
 TENSOR_SETS = 4
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -28,8 +28,8 @@ class Case(NamedTuple):
 
 
 def _memory_bound_cases(step: GuidedStep, context: Context) -> Iterator[Case]:
-    new, rows, width = partial(random_rows, context), step.image_rows, step.config.width
-    heads, dim = step.config.num_attention_heads, step.config.attention_head_dim
+    new, rows, width = partial(random_rows, context), step.image_rows, step.width
+    heads, _, dim = step.heads
     yield Case(
         "modulated_norm",
         f"{rows} x {width}",
@@ -62,9 +62,20 @@ def _memory_bound_cases(step: GuidedStep, context: Context) -> Iterator[Case]:
     )
 
 
+def _map_case(step: GuidedStep, context: Context) -> Case:
+    """It reads the map three times: for the mean, for the variance and for the result."""
+    new, pixels, channels = partial(random_rows, context), prod(step.size), 128
+    return Case(
+        "group_norm",
+        f"{pixels} x {channels}",
+        4 * pixels * channels,
+        lambda: ((new(pixels, channels), new(channels), new(channels)), {"silu": True}),
+    )
+
+
 def _decoding_cases(config: LanguageConfig, context: Context) -> Iterator[Case]:
     """A layer's four products, with all that is folded into each."""
-    new, width = partial(random_rows, context), config.width
+    new = partial(random_rows, context)
 
     def arguments(rows: int, outputs: int, inputs: int, normed: bool, gated: bool) -> Arguments:
         folded = (
@@ -72,12 +83,8 @@ def _decoding_cases(config: LanguageConfig, context: Context) -> Iterator[Case]:
         )
         return (new(rows, inputs), new(outputs, inputs) / 50), {**folded, "gated": gated}
 
-    products = [
-        ((config.heads + 2 * config.kv_heads) * config.head_dim, width, True, False),
-        (width, config.heads * config.head_dim, False, False),
-        (2 * config.mlp_width, width, True, True),
-        (width, config.mlp_width, False, False),
-    ]
+    folds = [(True, False), (False, False), (True, True), (False, False)]
+    products = [(*shape, *fold) for shape, fold in zip(language_shapes(config), folds, strict=True)]
     for rows in (1, 16):
         for product in products:
             shape = "{} x {} x {}".format(rows, *product[:2])
@@ -111,6 +118,7 @@ def run(
 ) -> None:
     ceiling = copy_rate(context, duration)
     cases = [case for step in steps for case in _memory_bound_cases(step, context)]
+    cases += [_map_case(step, context) for step in steps[:1]]
     cases += _decoding_cases(language, context) if language else []
     rows = [_measure(case, context, ceiling, duration) for case in cases]
     report.add("Memory-bound kernels", [*rows, {"op": "copy", "shape": "256 MiB", "GB/s": ceiling / 1e9}])

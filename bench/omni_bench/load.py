@@ -14,7 +14,7 @@ from omni_models.checkpoint.source import FolderCheckpoint
 from omni_models.context import Context
 
 from . import parity, peer
-from .families import Family
+from .families.base import DiffusersFamily
 from .report import Report
 from .timing import free
 
@@ -22,7 +22,7 @@ SHARDS = 9  # as published
 GRID = (8, 8)
 
 
-def _write_denoiser(family: Family, folder: Path, device: torch.device) -> int:
+def _write_denoiser(family: DiffusersFamily, folder: Path, device: torch.device) -> int:
     """Under diffusers' own names, in bfloat16. Returns the bytes written."""
     skeleton = peer.empty_part(family.their_denoiser, family.checkpoint, "transformer")
     skeleton.save_config(folder)
@@ -43,7 +43,7 @@ def _write_denoiser(family: Family, folder: Path, device: torch.device) -> int:
 
 
 @torch.no_grad()
-def run(family: Family, scratch: Path | None, context: Context, report: Report) -> None:
+def run(family: DiffusersFamily, scratch: Path | None, context: Context, report: Report) -> None:
     def timed(load: Callable, predict: Callable) -> tuple[float, torch.Tensor]:
         free(context.platform)
         started = time.perf_counter()
@@ -60,7 +60,7 @@ def run(family: Family, scratch: Path | None, context: Context, report: Report) 
             lambda: family.their_denoiser.from_pretrained(folder, dtype=context.dtype, **straight).to(
                 context.device
             ),
-            lambda denoiser: family.their_velocities(denoiser, GRID, 1.0, context),
+            lambda denoiser: family.their_velocity(denoiser, GRID, 1.0, context),
         )
         mine, got = timed(
             lambda: family.load_ours("transformer", context, FolderCheckpoint(name, Path(name))),

@@ -13,7 +13,7 @@ from omni_models.layers.embeddings import Grid
 
 from . import peer, prior
 from .families import Family
-from .families.base import grid_of
+from .families.base import DiffusersFamily, grid_of
 from .families.glm_image import GlmFamily
 from .report import Report, Row
 from .timing import free
@@ -36,23 +36,22 @@ def compare_rounding(mine: Tensor, theirs: Tensor, truth: Tensor) -> Row:
 
 @torch.no_grad()
 def rounding_errors(family: Family, grid: Grid, context: Context) -> list[Row]:
-    """One denoiser call in bfloat16, ours and diffusers', each against diffusers' in float32."""
+    """One denoiser call in bfloat16, ours and the peer's, each against the peer's in float32."""
     context, wide = replace(context, dtype=torch.bfloat16), replace(context, dtype=torch.float32)
-    denoiser = family.load_ours("transformer", context)
+    denoiser = family.load_ours(family.denoiser_files, context)
     mine = [denoiser(*family.arguments(denoiser, grid, sigma)) for sigma in SIGMAS]
     del denoiser
     free(context.platform)
-    reference = family.load_their_denoiser(context)
-    theirs = [family.their_velocities(reference, grid, sigma, context) for sigma in SIGMAS]
-    peer.widen(reference, reference.transformer_blocks)
-    truths = [family.their_velocities(reference, grid, sigma, wide) for sigma in SIGMAS]
+    theirs = family.their_velocities(grid, SIGMAS, context)
+    free(context.platform)
+    truths = family.their_velocities(grid, SIGMAS, wide)
     rows = map(compare_rounding, mine, theirs, truths)
     return [{"of": f"denoiser at sigma {sigma}", **row} for sigma, row in zip(SIGMAS, rows, strict=True)]
 
 
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # or float32 convolutions keep 10 bits
-def _compare_pictures(family: Family, options: dict[str, Any], context: Context) -> Row:
-    greedy: dict[str, Any] = {"temperature": 0} if "temperature" in family.model.defaults else {}
+def _compare_pictures(family: DiffusersFamily, options: dict[str, Any], context: Context) -> Row:
+    greedy: dict[str, Any] = {"temperature": 0} if family.model.token_defaults({}) else {}
     result = omni_rt.generate(**options | greedy, seed=0)
     omni_rt.close()
     theirs = family.their_picture(family.their_pipeline(context), result.request)
@@ -74,8 +73,8 @@ def run(family: Family, options: dict[str, Any], step: GuidedStep, context: Cont
         rows.append({"of": "prior's logits", **compare_rounding(*prior.logits(family, context))})
         free(context.platform)
     report.add("Relative L2 error of one bfloat16 call, against float32", rows)
-    if family.checkpoint.folder is None:
-        print("Whole pictures are compared only for a checkpoint with files, which diffusers can load.")
+    if family.checkpoint.folder is None or not isinstance(family, DiffusersFamily):
+        print("Whole pictures are compared only for a checkpoint whose files diffusers can load.")
     else:
         sources = noise_pictures(step.size, step.sources) or None
         options = options | {"width": step.size[0], "height": step.size[1], "image": sources}

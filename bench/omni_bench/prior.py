@@ -13,24 +13,17 @@ from . import peer
 from .families.glm_image import GlmFamily
 from .report import Row
 from .timing import free
-from .workload import copy_rate
+from .workload import token_floor_seconds
 
 WARM_TOKENS = 4
 COMPARED_TOKENS = 48  # the last few are decoded one at a time
 DECODED_TOKENS = 8
 
 
-def bytes_a_token(family: GlmFamily, context: Context) -> int:
-    """The weights of the layers and the head, which each token reads once."""
-    language = family.model.build(context)[0].prior.language
-    weights = [*language.layers.parameters(), *language.head.parameters()]
-    return sum(weight.numel() for weight in weights) * context.dtype.itemsize
-
-
 @torch.no_grad()
 def _their_token_seconds(family: GlmFamily, tokens: int, context: Context) -> float:
     prior, prompt = family.load_their_prior(context), family.model.process("7" * 50, (1024, 1024), [])
-    defaults = {name: family.model.defaults[name] for name in ("temperature", "top_k", "top_p")}
+    defaults = family.model.token_defaults({})
 
     def timed(count: int) -> float:
         started = time.perf_counter()
@@ -50,7 +43,7 @@ def _their_token_seconds(family: GlmFamily, tokens: int, context: Context) -> fl
 
 
 def token_times(family: GlmFamily, our_seconds: float, peer_tokens: int, context: Context) -> Row:
-    floor = bytes_a_token(family, context) / copy_rate(context, duration=0.5)
+    floor = token_floor_seconds(family.model.language_config, context)
     row = {
         "floor_ms": 1e3 * floor,
         "ours_ms": 1e3 * our_seconds,
@@ -64,16 +57,15 @@ def token_times(family: GlmFamily, our_seconds: float, peer_tokens: int, context
 
 def _our_logits(family: GlmFamily, ids: Tensor, context: Context) -> Tensor:
     model = family.load_ours("vision_language_encoder", context).language
-    config, known = model.config, len(ids) - DECODED_TOKENS
-    slots = torch.arange(len(ids), device=context.device)
-    turns = model.rotation(
-        angles(slots, config.turned_channels, family.model.text_config.rope_parameters.rope_theta)
-    )
-    cache = model.new_cache(len(ids))
-    model.prefill(ids[:known], turns[:known], cache)
-    return torch.cat(
-        [model(ids[[n]], turns[[n]], slots[:1], slots[[n]], cache) for n in range(known, len(ids))]
-    )
+    slots, known = torch.arange(len(ids), device=context.device), len(ids) - DECODED_TOKENS
+    turns = angles(slots, model.config.turned_channels, family.model.text_config.rope_parameters.rope_theta)
+    with model.caches.lend() as cache:
+        cache.reserve(len(ids))
+        model.prefill(model.embedding(ids[:known]), turns[:known], cache)
+        steps = [slice(n, n + 1) for n in range(known, len(ids))]
+        return torch.cat(
+            [model(ids[n], model.rotation(turns[n]), slots[:1], slots[n], cache.slots) for n in steps]
+        )
 
 
 @torch.no_grad()

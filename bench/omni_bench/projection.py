@@ -55,7 +55,7 @@ def measure_rank(
     traffic = Traffic()
     groups = Groups.connect(layout, lambda partition: CountingGroup(len(partition[0]), traffic))
     context = replace(context, groups=groups)
-    denoiser = family.load_ours("transformer", context)
+    denoiser = family.load_ours(family.denoiser_files, context)
     arguments = family.arguments(denoiser, grid_of(step.size), 0.75)
 
     traffic.calls, traffic.bytes_sent = 0, 0.0

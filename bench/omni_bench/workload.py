@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from math import prod
 
 import numpy as np
 import torch
@@ -14,10 +14,28 @@ from omni_kernels import Sequences, attention, attention_backends
 from omni_kernels.attention import BACKENDS
 from omni_models.context import Context
 from omni_models.latents import Size
+from omni_models.layers.joint_attention import Heads
+from omni_models.tokens.language_model import LanguageConfig
 
 from .timing import seconds_per_call, seconds_per_kernel
 
 COPIED_BYTES = 2**28
+PROMPT_DIGITS = 59  # a digit is always one token; Qwen-Image's template makes that 64
+
+
+def block_shapes(width: int) -> list[tuple[int, int]]:
+    """The matrices of a diffusion transformer's block."""
+    return [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+
+
+def language_shapes(config: LanguageConfig) -> list[tuple[int, int]]:
+    width, mlp_width, (heads, kv_heads, dim) = config.width, config.mlp_width, config.attention_heads
+    return [
+        ((heads + 2 * kv_heads) * dim, width),
+        (width, heads * dim),
+        (2 * mlp_width, width),
+        (width, mlp_width),
+    ]
 
 
 def random_rows(context: Context, *shape: int) -> Tensor:
@@ -31,7 +49,9 @@ def noise_pictures(size: Size, count: int) -> list[Image.Image]:
 
 @dataclass(frozen=True)
 class GuidedStep:
-    config: Any  # a family's DenoiserConfig
+    layers: int
+    heads: Heads
+    linear_shapes: list[tuple[int, int]]  # outputs, inputs
     size: Size
     sources: int
     image_rows: int  # in its largest matrix products
@@ -43,9 +63,8 @@ class GuidedStep:
         return "{}x{}".format(*self.size)
 
     @property
-    def linear_shapes(self) -> list[tuple[int, int]]:
-        width = self.config.width
-        return [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    def width(self) -> int:
+        return self.linear_shapes[0][1]
 
     def linear_flops(self, rows: int) -> int:
         """Of one block."""
@@ -54,7 +73,7 @@ class GuidedStep:
     @property
     def attention_flops(self) -> int:
         """Of one block."""
-        return 4 * self.config.width * sum(q * k for q, k in zip(self.queries, self.keys, strict=True))
+        return 4 * self.width * sum(q * k for q, k in zip(self.queries, self.keys, strict=True))
 
 
 def copy_rate(context: Context, duration: float) -> float:
@@ -80,9 +99,9 @@ def linear_rate(step: GuidedStep, context: Context, duration: float) -> float:
 
 def attention_rates(step: GuidedStep, context: Context, duration: float) -> dict[str, float]:
     """FLOP/s of each backend that can run."""
-    heads, head_dim = step.config.num_attention_heads, step.config.attention_head_dim
+    heads, kv_heads, head_dim = step.heads
     q = random_rows(context, sum(step.queries), heads, head_dim)
-    k, v = random_rows(context, sum(step.keys), 2, heads, head_dim).unbind(1)
+    k, v = random_rows(context, sum(step.keys), 2, kv_heads, head_dim).unbind(1)
     sequences, rates = [Sequences.of(lengths, context.device) for lengths in (step.queries, step.keys)], {}
     for name, why_not in attention_backends(context.device, context.dtype, head_dim).items():
         if why_not is None:
@@ -99,4 +118,10 @@ def floor_seconds(step: GuidedStep, context: Context, duration: float) -> float:
     """The step's matrix products and attention at this device's best rates, with nothing else."""
     linear = step.linear_flops(sum(step.queries)) / linear_rate(step, context, duration)
     attending = step.attention_flops / max(attention_rates(step, context, duration).values())
-    return step.config.num_layers * (linear + attending)
+    return step.layers * (linear + attending)
+
+
+def token_floor_seconds(config: LanguageConfig, context: Context) -> float:
+    """Reading the layers and the head once, as fast as this device copies."""
+    weights = config.layers * sum(map(prod, language_shapes(config))) + config.outputs * config.width
+    return weights * context.dtype.itemsize / copy_rate(context, duration=0.5)

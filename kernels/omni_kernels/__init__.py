@@ -4,6 +4,7 @@ Each runs a Triton kernel where the tensor's platform has Triton, and its plain 
 """
 
 from .attention import Sequences, attention, attention_backends
+from .copy_rows import copy_rows
 from .decode_attention import decode_attention
 from .fused_linear import fused_linear
 from .group_norm import group_norm
@@ -20,6 +21,7 @@ __all__ = [
     "Sequences",
     "attention",
     "attention_backends",
+    "copy_rows",
     "decode_attention",
     "fused_linear",
     "group_norm",

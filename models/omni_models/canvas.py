@@ -33,9 +33,11 @@ class Canvas:
         sigmas: Sequence[float],
         modulations: Iterable[Modulation],
         velocity_of: Callable[[Tensor, Modulation], Tensor],
+        noise: Tensor | None = None,
     ) -> Generator[Step, None, None]:
         picture, steps = len(self._finished), len(sigmas) - 1
-        noise = draw_noise(self._request.seed + picture, self._autoencoder.channels, self.grid)
+        if noise is None:
+            noise = draw_noise(self._request.seed + picture, self._autoencoder.channels, self.grid)
         latents = noise = noise.to(self._autoencoder.context.device)
         for step, modulation in enumerate(modulations, 1):
             velocity = velocity_of(latents, modulation)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -35,6 +36,12 @@ def from_patches(patches: Tensor, grid: Grid) -> Tensor:
     return patches.view(*grid, -1, PATCH, PATCH).permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2)
 
 
+def to_pixels(picture: Image.Image, context: Context) -> Tensor:
+    """`[3, height, width]` in [-1, 1]."""
+    levels = torch.from_numpy(np.array(picture)).to(context.device)
+    return (levels.permute(2, 0, 1).float() / 255 * 2 - 1).to(context.dtype)
+
+
 def require_finite(x: Tensor, what: str) -> None:
     if not x.isfinite().all():
         raise NonFiniteError(
@@ -47,6 +54,7 @@ def require_finite(x: Tensor, what: str) -> None:
 class AutoencoderConfig(ABC):
     latents_mean: tuple[float, ...]
     latents_std: tuple[float, ...]
+    truncates_levels: ClassVar[bool] = False  # where the others round
 
     def __post_init__(self) -> None:
         if not len(self.latents_mean) == len(self.latents_std) == self.design.latent_channels:
@@ -67,6 +75,7 @@ class Autoencoder(nn.Module):
     def __init__(self, config: AutoencoderConfig, encodes: bool, context: Context) -> None:
         super().__init__()
         self.encoder, self.decoder = Encoder(config.design) if encodes else None, Decoder(config.design)
+        self.truncates_levels = config.truncates_levels
         mean, std = config.latents_mean, config.latents_std
         self.channels, self.patch_pixels, self.context = len(mean), config.patch_pixels, context
         statistics = torch.tensor([mean, std], dtype=torch.float32, device=context.device)
@@ -75,13 +84,15 @@ class Autoencoder(nn.Module):
     def grid(self, size: Size) -> Grid:
         return size[1] // self.patch_pixels, size[0] // self.patch_pixels
 
-    def encode(self, picture: Image.Image, size: Size) -> Tensor:
-        """The posterior's mean, for the picture scaled to `size`."""
+    def encode(self, picture: Image.Image, size: Size, noise: torch.Generator | None = None) -> Tensor:
+        """Of the picture scaled to `size`: the posterior's mean, or with `noise` a sample of it."""
         assert self.encoder is not None
-        levels = torch.from_numpy(np.array(picture.resize(size, Image.Resampling.LANCZOS)))
-        pixels = levels.to(self.context.device)[None].permute(0, 3, 1, 2).float() / 255 * 2 - 1
+        pixels = to_pixels(picture.resize(size, Image.Resampling.LANCZOS), self.context)
         with self.context.platform.varying_shapes():
-            latents = self.encoder(pixels.to(self.context.dtype))[0, : self.channels]
+            latents, log_variance = self.encoder(pixels[None])[0].float().chunk(2)
+        if noise is not None:
+            draw = torch.randn(latents.shape, generator=noise, dtype=torch.float32)
+            latents = latents + (log_variance / 2).exp() * draw.to(latents.device)
         return to_patches((latents - self.mean) / self.std)
 
     def decode(self, patches: Tensor, grid: Grid) -> Image.Image:
@@ -89,5 +100,6 @@ class Autoencoder(nn.Module):
         with self.context.platform.varying_shapes():
             pixels = self.decoder(latents[None].to(self.context.dtype))[0]
         require_finite(pixels, "decoded pixels")
-        levels = ((pixels.float() / 2 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8)
+        levels = (pixels.float() / 2 + 0.5).clamp(0, 1) * 255
+        levels = (levels if self.truncates_levels else levels.round()).to(torch.uint8)
         return Image.fromarray(levels.permute(1, 2, 0).contiguous().cpu().numpy())

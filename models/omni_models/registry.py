@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from pkgutil import resolve_name
 
+from .bagel import published as bagel
 from .checkpoint.dummy import DummyCheckpoint
 from .checkpoint.hub import HubCheckpoint
 from .checkpoint.source import Checkpoint, FolderCheckpoint
@@ -18,8 +19,13 @@ FAMILIES = {  # by name, because each takes a second to import
     "QwenImageEditPipeline": "qwen_image.model:QwenImage",
     "QwenImageEditPlusPipeline": "qwen_image.model:QwenImage",
     "GlmImagePipeline": "glm_image.model:GlmImage",
+    "Bagel": "bagel.model:Bagel",
 }
-PUBLISHED = {**qwen_image.MODELS, "zai-org/GLM-Image": glm_image.CONFIGS}
+PUBLISHED = {
+    **qwen_image.MODELS,
+    "zai-org/GLM-Image": glm_image.CONFIGS,
+    "ByteDance-Seed/BAGEL-7B-MoT": bagel.CONFIGS,
+}
 
 
 def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
@@ -39,7 +45,8 @@ def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
 
 
 def read_model(checkpoint: Checkpoint) -> Model:
-    family = checkpoint.read_json("model_index.json").get("_class_name")
+    is_bagel = not checkpoint.has("model_index.json") and any(map(checkpoint.has, bagel.CONFIGS))
+    family = "Bagel" if is_bagel else checkpoint.read_json("model_index.json").get("_class_name")
     if not isinstance(family, str) or family not in FAMILIES:
         raise CheckpointError(f"{checkpoint.name} is a {family}; omni_rt runs {', '.join(FAMILIES)}")
     return resolve_name(f"{__package__}.{FAMILIES[family]}")(checkpoint)

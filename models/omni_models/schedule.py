@@ -3,7 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+FlowShift = Annotated[float, Field(strict=True, ge=0.01, le=100)]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Checking plain data against a declared type, with messages that name the field."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, TypeVar
@@ -42,3 +43,10 @@ def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> 
             hint = f"choose from {', '.join(known)}" if known else "this model has none"
             hint = f"did you mean {near[0]!r}?" if near else hint
             raise RequestError(f"unknown {what} {name!r}; {hint}")
+
+
+def check_extra_args(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check them against the dataclass `kind`, and add its defaults that are not None."""
+    refuse_unknown(given, (field.name for field in fields(kind)), "extra_args key")
+    checked = validate(kind, given, RequestError, "extra_args.")
+    return {name: value for name, value in vars(checked).items() if value is not None}

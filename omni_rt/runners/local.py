@@ -81,9 +81,18 @@ class LocalRunner(Runner):
                     wait_for_previous = wait
                 durations[step.stage] += time.perf_counter() - started
                 preview = None if step.preview is None else partial(self._draw, step.preview)
-                yield Progress(step.stage, step.step, step.total, _preview=preview)
+                yield Progress(step.stage, step.step, step.total, step.text, preview)
         peak = self._platform.peak_memory() / 2**20
-        return Result(output.images, request.seed, request.options(), output.usage, dict(durations), peak)
+        return Result(
+            output.images,
+            request.seed,
+            request.options(),
+            output.usage,
+            dict(durations),
+            peak,
+            output.text,
+            output.finish_reason,
+        )
 
     def _draw(self, preview: Callable[[], Image]) -> Image:
         with self._on_device():

@@ -76,8 +76,11 @@ class Cuda(Platform):
         return Tiles(rows=128, columns=32, warps=4, stages=2)
 
     def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
+        columns = 512 // dtype.itemsize
+        if self._properties.major != HOPPER:  # some have only 99 KiB of shared memory
+            return Tiles(rows=32, columns=columns, warps=2, stages=3)
         warps = 4 if outputs > 4096 else 2  # a small matrix needs short tiles to reach every multiprocessor
-        return Tiles(rows=16 * warps, columns=512 // dtype.itemsize, warps=warps, stages=4)
+        return Tiles(rows=16 * warps, columns=columns, warps=warps, stages=4)
 
     def flash_attention_modules(self) -> tuple[str, ...]:
         if self._properties.major != HOPPER:

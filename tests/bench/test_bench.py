@@ -5,6 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from bagel_cases import CHECKPOINT
 from omni_bench import cli
 from omni_bench.families import family_of
 from omni_bench.families.qwen_image import QwenFamily
@@ -12,7 +13,9 @@ from omni_models.registry import open_model
 
 
 @pytest.fixture
-def bench(tiny, tmp_path):
+def bench(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("omni_bench.workload.COPIED_BYTES", 2**20)
+
     def run(*arguments, model=tiny, exit_code=0):
         path = tmp_path / "out.json"
         common = ["--model", model, "--device", "cpu", "--json", path]
@@ -34,7 +37,13 @@ def test_model(bench):
 
 def test_kernels(bench):
     memory_bound, (rates,) = bench("kernels", "--size", 32, "--seconds", 0)
-    assert [row["op"] for row in memory_bound] == ["modulated_norm", "qk_norm_rope", "rms_norm", "copy"]
+    assert [row["op"] for row in memory_bound] == [
+        "modulated_norm",
+        "qk_norm_rope",
+        "rms_norm",
+        "group_norm",
+        "copy",
+    ]
     assert rates["lengths"] == "68 + 10" and rates["sdpa"] > 0
 
 
@@ -66,12 +75,13 @@ def test_projection_counts_the_bytes_sent(bench, monkeypatch):
         ("Qwen/Qwen-Image", (1024, 1024), 0, 137),
         ("Qwen/Qwen-Image-Edit-2511", (1024, 1024), 1, 334),
         ("zai-org/GLM-Image", (1024, 1024), 0, 115),
+        ("ByteDance-Seed/BAGEL-7B-MoT", (1024, 1024), 0, 120.5),
         ("zai-org/GLM-Image", (832, 1056), 1, 100),
     ],
 )
 def test_flops_of_a_real_step(model, size, sources, teraflops):
     step = family_of(open_model(model, dummy=True)).step(size, sources)
-    flops = step.config.num_layers * (step.linear_flops(sum(step.queries)) + step.attention_flops)
+    flops = step.layers * (step.linear_flops(sum(step.queries)) + step.attention_flops)
     assert flops / 1e12 == pytest.approx(teraflops, abs=1)
 
 
@@ -83,7 +93,7 @@ def test_glm_image(bench, tiny_glm):
     assert token["ours_ms"] == pytest.approx(1e3 * sum(request["prior_s"] for request in requests) / 12)
     assert step["size"] == "64x96" and step["eager_ms"] > 0
     assert [row["passed"] for table in bench("parity", *edit, model=tiny_glm) for row in table] == [True] * 5
-    assert bench("kernels", "--size", 32, "--seconds", 0, model=tiny_glm)[0][3]["shape"] == "1 x 256 x 128"
+    assert bench("kernels", "--size", 32, "--seconds", 0, model=tiny_glm)[0][4]["shape"] == "1 x 256 x 128"
 
 
 def test_a_qwen_editor(bench, tiny_editors, monkeypatch):
@@ -106,3 +116,11 @@ def test_a_qwen_editor(bench, tiny_editors, monkeypatch):
     )
     _, (request,), (step,) = bench("model", *arguments, model=tiny_editors["2511"])
     assert request["prompt_tokens"] > 196 + 65 and step["eager_ms"] > 0
+
+
+def test_bagel(bench):
+    arguments = ("--size", 32, "--steps", 20, "--repeats", 1, "--peer-steps", 1, "--no-new-shapes")
+    _, (request,), (row,), (token,) = bench("model", *arguments, model=CHECKPOINT)
+    assert row["ours_ms_a_pass"] == pytest.approx(1e3 * request["denoise_s"] / (2 * 16 + 3))
+    assert row["plain_ms_a_pass"] > 0 and token["plain_ms"] > token["floor_ms"]
+    assert [row["passed"] for row in bench("parity", "--size", 48, model=CHECKPOINT)[0]] == [True] * 3

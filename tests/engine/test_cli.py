@@ -5,9 +5,11 @@ import warnings
 import pytest
 from PIL import ExifTags, Image
 
+from bagel_cases import CASES, CHECKPOINT
 from omni_rt import cli
 from omni_rt.config_file import read_config
 from omni_rt.runners.local import LocalRunner
+from pictures import scene
 
 SMALL_FLAGS = ["--height", "32", "--width", "48", "--num-inference-steps", "2", "--device", "cpu"]
 
@@ -35,6 +37,39 @@ def test_a_png_holds_what_makes_it_again(run, tiny, engine):
         settings = json.loads(image.text["omni_rt"])
         assert settings.pop("model") == str(tiny)
         assert engine.generate(**settings).images[0].tobytes() == image.tobytes()
+
+
+def test_an_edit_of_two_pictures_inside_a_mask(run, tiny_glm):
+    scene(90, 70).save("my photo.jpg")
+    scene(64, 64, 1).save("other.webp")
+    Image.linear_gradient("L").resize((90, 70)).save("mask.png")
+    pictures = ["--image", "my photo.jpg", "--image", "other.webp", "--mask-image", "mask.png"]
+    assert run("generate", "x", "--model", tiny_glm, "-o", "a.png", *SMALL_FLAGS, *pictures)[:2] == (
+        0,
+        "a.png\n",
+    )
+    with Image.open("a.png") as edited, Image.open("my photo.jpg") as source:
+        assert edited.crop((0, 0, 90, 30)).tobytes() == source.crop((0, 0, 90, 30)).tobytes()
+        assert edited.tobytes() != source.tobytes() and json.loads(edited.text["omni_rt"])["top_p"] == 0.75
+
+
+def test_an_input_is_never_overwritten_and_an_old_output_keeps_its_mode(run, tiny_glm, tmp_path):
+    for name in ("photo.png", "old.png"):
+        scene(64, 64).save(name)
+    (tmp_path / "old.png").chmod(0o600)
+    command = ["generate", "x", "--model", tiny_glm, *SMALL_FLAGS, "--image", tmp_path / "photo.png", "-o"]
+    assert "also an input" in run(*command, "photo.png")[2]
+    assert run(*command, "old.png")[0] == 0 and (tmp_path / "old.png").stat().st_mode & 0o777 == 0o600
+
+
+def test_text_is_printed(run, tmp_path):
+    case = CASES["text_only"]
+    command = ["generate", case["inputs"][0]["text"], "--model", CHECKPOINT, "--device", "cpu", "--output"]
+    assert run(*command, "text")[:2] == (0, case["expected"]["text"] + "\n")
+    assert "cut at max_tokens, 3" in run(*command, "text", "--max-tokens", 3)[2]
+    assert "takes no file" in run(*command, "text", "-o", "a.png")[2]
+    assert "name a file with -o" in run(*command, "a.png")[2]
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_jpeg_holds_its_settings_too(run, tiny):

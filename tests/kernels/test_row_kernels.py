@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from omni_kernels import (
     HeadNorm,
+    copy_rows,
     decode_attention,
     fused_linear,
     group_norm,
@@ -121,6 +122,18 @@ def test_linear_gelu(triton_device, make, rows, inputs, outputs):
     assert (
         (linear_gelu(x, weight, bias) - exact).abs() <= max(2 * torch.finfo(x.dtype).eps, 2e-5) * terms
     ).all()
+
+
+@given(make=makers(), places=st.lists(st.integers(0, 8), unique=True), width=WIDTHS)
+def test_copy_rows(triton_device, make, places, width):
+    source, rows = (
+        make(triton_device, 5, width, wild=True),
+        torch.tensor(places, dtype=torch.int64).to(triton_device),
+    )
+    got, expected = source.new_zeros(2, 9, width)
+    copy_rows(source, rows % 5, got, rows)
+    expected[rows] = source[rows % 5]
+    assert torch.equal(got, expected)
 
 
 def test_linear_gelu_is_the_tanh_form(triton_device):

@@ -91,6 +91,28 @@ def test_a_seed_gives_its_tokens_whatever_ran_before_or_beside_it(glm_engine, dr
     )
 
 
+def test_each_sampling_option_acts(glm_engine, drawn):
+    hot = {"temperature": 5, "top_p": 1}
+    for options in ({}, hot | {"top_k": 1}, hot | {"top_p": 1e-6}, hot, {"repetition_penalty": 50}):
+        glm_engine.generate(**EDIT | {"height": 160} | options, image=scene(64, 64))
+    assert [torch.equal(codes, drawn[0]) for codes in drawn] == [True, True, True, False, False]
+
+
+def test_a_large_source_stays_large_only_for_a_large_result(glm_engine, monkeypatch):
+    monkeypatch.setattr("omni_models.glm_image.processor.MOST_SOURCE_PIXELS", 64**2)
+    small, large = (
+        glm_engine.generate(**EDIT | {"height": n, "width": n}, image=scene(128, 128)) for n in (32, 128)
+    )
+    assert large.usage["prompt_tokens"] - small.usage["prompt_tokens"] == 4**2 - 2**2
+
+
+def test_one_side_of_an_edit_keeps_the_sources_shape(published):
+    request, notes = published.resolve({"prompt": "", "image": [scene(1600, 800)], "width": 512})
+    assert (request.width, request.height, notes) == (512, 256, [])
+    _, (note,) = published.resolve(request.options() | {"mask_image": scene(1600, 800)})
+    assert "first image's size" in note
+
+
 def test_only_image_codes_are_drawn(glm_engine, drawn):
     glm_engine.generate(**EDIT | {"temperature": 100, "top_p": 1, "height": 512, "width": 512})
     assert drawn[0].max() == CODES - 1
@@ -128,7 +150,7 @@ def test_a_damaged_prior_raises_and_leaves_the_engine_usable(tiny_glm, tmp_path)
             table[open_model(str(copy)).process("!", (32, 32), []).ids[0]] = torch.nan
             save_file(tensors, path)
     with omni_rt.Engine(copy, device="cpu") as engine:
-        with pytest.raises(omni_rt.EngineError, match="prior's logits hold NaN"):
+        with pytest.raises(omni_rt.EngineError, match="logits hold NaN"):
             engine.generate(**EDIT | {"prompt": "!"}, image=scene(64, 64))
         assert engine.generate(**EDIT, image=scene(64, 64)).images
 

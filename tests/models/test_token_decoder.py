@@ -1,5 +1,6 @@
 """Trained weights through the shared language model. SmolLM2 tests the layers; it is no supported model."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omni_models.checkpoint.loading import Component, load, renaming
 from omni_models.checkpoint.source import FolderCheckpoint
-from omni_models.context import Context
+from omni_models.context import Context, Groups
 from omni_models.layers.embeddings import angles
 from omni_models.tokens.decoder import Sampling, TokenDecoder
 from omni_models.tokens.language_model import LanguageConfig, LanguageModel
 from omni_platforms import choose_devices, platform_of
+from omni_platforms.collectives import Group
 
 NAMES = {
     "embedding": "model.embed_tokens",
@@ -49,6 +51,23 @@ def smol():
         ours = LanguageModel(config, context)
     load(FolderCheckpoint("smol", folder), [Component(".", ours, renaming(NAMES))], context)
     return TokenDecoder(ours, config.outputs), theirs, AutoTokenizer.from_pretrained(folder)
+
+
+class Overruled(Group):
+    """Rank 1 of two that repeat each other's work, where rank 0 always draws 7."""
+
+    def broadcast(self, x, source):
+        return torch.full_like(x, 7)
+
+
+@torch.inference_mode()
+def test_ranks_that_repeat_each_other_take_the_first_ones_token():
+    config = LanguageConfig(9, 9, 1, 8, 8, heads=1, kv_heads=1, head_dim=8, turned_channels=8, eps=1e-5)
+    model = LanguageModel(config, replace(Context.on_host(), groups=Groups(everyone=Overruled(1, 2))))
+    assert (
+        torch.cat(list(TokenDecoder(model, 5).generate([0], torch.zeros(3, 4), Sampling(), [0]))).tolist()
+        == [7] * 3
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The questions that each family answers."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,9 +13,10 @@ from omni_models.checkpoint.source import Checkpoint
 from omni_models.context import Context
 from omni_models.latents import Size, draw_noise, from_patches
 from omni_models.layers.embeddings import Grid
+from omni_models.layers.joint_attention import Heads
 
 from .. import peer
-from ..workload import GuidedStep
+from ..workload import GuidedStep, block_shapes
 
 
 def exact_rows(context: Context, *shape: int) -> Tensor:
@@ -28,11 +30,10 @@ def grid_of(size: Size) -> Grid:
 
 
 class Family(ABC):
-    their_denoiser: ClassVar[Any]
-    their_latent_axes: ClassVar[tuple[int, ...]]  # ahead of height and width
+    denoiser_files: ClassVar[str] = "transformer"
 
     def __init__(self, model: Any) -> None:
-        self.model, self.checkpoint, self.config = model, model.checkpoint, model.denoiser_config
+        self.model, self.checkpoint = model, model.checkpoint
 
     @abstractmethod
     def step(self, size: Size, sources: int) -> GuidedStep: ...
@@ -42,8 +43,33 @@ class Family(ABC):
         """For one call of our denoiser, with this rank's guidance branches."""
 
     @abstractmethod
-    def their_velocities(self, denoiser: Any, grid: Grid, sigma: float, context: Context) -> Tensor:
-        """What ours should make of `arguments`."""
+    def their_velocities(self, grid: Grid, sigmas: tuple[float, ...], context: Context) -> list[Tensor]:
+        """What the peer makes of `arguments` at each sigma, computing in the context's dtype."""
+
+    def load_ours(self, folder: str, context: Context, files: Checkpoint | None = None) -> Any:
+        components: list[Component] = self.model.build(context)[1]
+        (component,) = (component for component in components if component.folder == folder)
+        with torch.inference_mode(False):
+            load(files or self.checkpoint, [component], context)
+        return component.module
+
+
+class DiffusersFamily(Family):
+    """One whose peer is diffusers."""
+
+    their_denoiser: ClassVar[Any]
+    their_latent_axes: ClassVar[tuple[int, ...]]  # ahead of height and width
+
+    @property
+    def config(self) -> Any:
+        return self.model.denoiser_config
+
+    @property
+    def block(self) -> tuple[int, Heads, list[tuple[int, int]]]:
+        return self.config.num_layers, self.config.heads, block_shapes(self.config.width)
+
+    @abstractmethod
+    def their_velocity(self, denoiser: Any, grid: Grid, sigma: float, context: Context) -> Tensor: ...
 
     @abstractmethod
     def their_steps(self, step: GuidedStep, context: Context) -> dict[str, Any]:
@@ -60,15 +86,14 @@ class Family(ABC):
     def their_picture(self, pipeline: Any, request: dict[str, Any]) -> Image:
         """The first picture of one of our resolved requests."""
 
-    def load_ours(self, folder: str, context: Context, files: Checkpoint | None = None) -> Any:
-        components: list[Component] = self.model.build(context)[1]
-        (component,) = (component for component in components if component.folder == folder)
-        with torch.inference_mode(False):
-            load(files or self.checkpoint, [component], context)
-        return component.module
-
     def load_their_denoiser(self, context: Context) -> Any:
         return peer.load_part(self.their_denoiser, self.checkpoint, "transformer", context)
+
+    def their_velocities(self, grid: Grid, sigmas: tuple[float, ...], context: Context) -> list[Tensor]:
+        denoiser = self.load_their_denoiser(replace(context, dtype=torch.bfloat16))
+        if context.dtype == torch.float32:
+            peer.widen(denoiser, denoiser.transformer_blocks)
+        return [self.their_velocity(denoiser, grid, sigma, context) for sigma in sigmas]
 
     def shared_options(self, request: dict[str, Any]) -> dict[str, Any]:
         names = ("prompt", "image", "height", "width", "num_inference_steps")

@@ -18,7 +18,7 @@ from omni_models.layers.guidance import own_branches
 
 from .. import peer
 from ..workload import GuidedStep, noise_pictures
-from .base import Family, exact_rows, grid_of
+from .base import DiffusersFamily, exact_rows, grid_of
 
 GLYPH_TOKENS = (9, 1)  # when comparing results; a timed prompt quotes nothing, and so has one
 
@@ -41,14 +41,14 @@ def _quantize_sources_apart(prior: Any) -> None:
     prior.get_image_features, prior.get_image_tokens = features, codes
 
 
-class GlmFamily(Family):
+class GlmFamily(DiffusersFamily):
     their_denoiser = diffusers.GlmImageTransformer2DModel
     their_latent_axes = (1, 16)
 
     def step(self, size: Size, sources: int) -> GuidedStep:
         length = prod(grid_of(size)) + 1
         cached = sources * prod(grid_of(self.model.process.source_size(size, prod(size))))
-        return GuidedStep(self.config, size, sources, 2 * length, [length] * 2, [length + cached, length])
+        return GuidedStep(*self.block, size, sources, 2 * length, [length] * 2, [length + cached, length])
 
     def _inputs(self, grid: Grid, context: Context) -> tuple[Tensor, list[Branch]]:
         guided, unguided = (
@@ -64,7 +64,7 @@ class GlmFamily(Family):
         conditioning = denoiser.condition(own_branches(branches, denoiser.context.groups.guidance), grid)
         return latents, conditioning, next(denoiser.modulations([1000 * sigma], (16 * grid[1], 16 * grid[0])))
 
-    def their_velocities(self, denoiser: Any, grid: Grid, sigma: float, context: Context) -> Tensor:
+    def their_velocity(self, denoiser: Any, grid: Grid, sigma: float, context: Context) -> Tensor:
         latents, branches = self._inputs(grid, context)
         codes = diffusers.GlmImagePipeline._upsample_token_ids(branches[0].codes, grid[0] // 2, grid[1] // 2)
         time, size, crop = (

@@ -18,7 +18,7 @@ from omni_models.qwen_image.tokenizer import SOURCE_PIXELS, scaled_to
 
 from .. import peer
 from ..workload import GuidedStep, noise_pictures
-from .base import Family, exact_rows, grid_of
+from .base import DiffusersFamily, exact_rows, grid_of
 
 PROMPT_TOKENS = (64, 6)  # a typical prompt, and the default negative one
 
@@ -36,7 +36,7 @@ def _mark_pictures(encoder: Any, arguments: tuple[Any, ...], options: dict[str, 
     options["mm_token_type_ids"] = (options["input_ids"] == encoder.config.image_token_id).int()
 
 
-class QwenFamily(Family):
+class QwenFamily(DiffusersFamily):
     their_denoiser = diffusers.QwenImageTransformer2DModel
     their_latent_axes = (1, 16, 1)
 
@@ -52,7 +52,7 @@ class QwenFamily(Family):
     def step(self, size: Size, sources: int) -> GuidedStep:
         patches = prod(grid_of(size)) + sources * prod(grid_of(scaled_to(size, SOURCE_PIXELS)))
         lengths = [patches + tokens for tokens in self._text_tokens(size, sources)]
-        return GuidedStep(self.config, size, sources, 2 * patches, lengths, lengths)
+        return GuidedStep(*self.block, size, sources, 2 * patches, lengths, lengths)
 
     def _inputs(self, grid: Grid, context: Context) -> tuple[list[Tensor], list[Grid], list[Tensor]]:
         """Patches and grids, with a small source's if the model edits, and the encoded prompts."""
@@ -66,7 +66,7 @@ class QwenFamily(Family):
         conditioning = denoiser.condition(own, grid, list(zip(sources, grids[1:], strict=True)))
         return latents, conditioning, next(denoiser.modulations([sigma]))
 
-    def their_velocities(self, denoiser: Any, grid: Grid, sigma: float, context: Context) -> Tensor:
+    def their_velocity(self, denoiser: Any, grid: Grid, sigma: float, context: Context) -> Tensor:
         patches, grids, prompts = self._inputs(grid, context)
         options = {
             "timestep": torch.tensor([sigma]).to(context.device),

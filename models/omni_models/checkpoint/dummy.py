@@ -1,12 +1,13 @@
 """Random weights at a published model's sizes, for measuring speed and memory without a download."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from math import prod
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
 from .source import Checkpoint, Index, Shape, Tensors
@@ -18,6 +19,17 @@ def random_tensor(name: str, shape: Shape, device: torch.device) -> Tensor:
     inputs = prod(shape[1:])
     mean, spread = (0.0, inputs**-0.5) if inputs > 1 else (0.0 if name.endswith("bias") else 1.0, 0.1)
     return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, spread, generator=generator)
+
+
+def byte_spelling_tokenizer(first_tokens: Sequence[str]) -> Tokenizer:
+    """One that needs no files: `first_tokens`, then a token for each byte."""
+    spellings = [*first_tokens, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({spelling: index for index, spelling in enumerate(spellings)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    return tokenizer
 
 
 class RandomTensors:

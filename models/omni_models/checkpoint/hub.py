@@ -14,6 +14,9 @@ SMALL_FILES = [
     "*/*.index.json",
     "tokenizer/*",
     "processor/*",
+    "llm_config.json",
+    "vit_config.json",
+    "tokenizer.json",
 ]
 
 

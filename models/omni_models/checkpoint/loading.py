@@ -38,7 +38,7 @@ def renaming(table: Mapping[str, str]) -> Callable[[str], list[str]]:
 
     def stored_names(path: str) -> list[str]:
         for ours, stored in table.items():
-            if found := re.match(re.escape(ours).replace(r"\#", r"(\d+)") + r"(?=\.)", path):
+            if found := re.match(re.escape(ours).replace(r"\#", r"(\d+)") + r"(?=\.|$)", path):
                 for number in found.groups():
                     stored = stored.replace("#", number, 1)
                 start, _, pieces = stored.removesuffix("}").partition("{")
@@ -52,7 +52,7 @@ def renaming(table: Mapping[str, str]) -> Callable[[str], list[str]]:
 class Component:
     """A module built on the meta device, and how its parameters are called in the checkpoint's `folder`."""
 
-    folder: str
+    folder: str  # or one safetensors file
     module: nn.Module
     stored_names: Callable[[str], Sequence[str]]  # one name for each of a parameter's pieces
     unused: tuple[str, ...] = ()  # prefixes of stored tensors that are skipped on purpose

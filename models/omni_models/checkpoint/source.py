@@ -1,4 +1,4 @@
-"""A checkpoint as a set of files: JSON configs and safetensors, in diffusers' layout."""
+"""A checkpoint as a set of files: JSON configs and safetensors."""
 
 import json
 from abc import ABC, abstractmethod
@@ -94,7 +94,7 @@ class FolderCheckpoint(Checkpoint):
 
     def __init__(self, name: str, folder: Path) -> None:
         if not folder.is_dir():
-            raise CheckpointError(f"{folder} is a file; a model is a folder that holds model_index.json")
+            raise CheckpointError(f"{folder} is a file; a model is a folder")
         self.name, self.folder = name, folder
 
     def has(self, path: str) -> bool:
@@ -116,6 +116,7 @@ class FolderCheckpoint(Checkpoint):
 
     def tensors(self, component: str, wanted: Mapping[str, Shape]) -> Tensors:
         stems = [f"{component}/{stem}.safetensors" for stem in ("diffusion_pytorch_model", "model")]
+        stems = [component] if component.endswith(".safetensors") else stems
         if index := next(filter(self.has, (f"{stem}.index.json" for stem in stems)), None):
             shards = self.config(index, _ShardIndex).weight_map.values()
             paths = sorted({f"{component}/{shard}" for shard in shards})
@@ -124,5 +125,5 @@ class FolderCheckpoint(Checkpoint):
             self.fetch(stems)
             paths = [stem for stem in stems if self.has(stem)][:1]
         if not paths:
-            raise CheckpointError(f"{self.name} has no weights for its {component}: no {' or '.join(stems)}")
+            raise CheckpointError(f"{self.name} lacks weights: it has no {' or '.join(stems)}")
         return SafetensorsFiles([self.folder / path for path in paths])

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from ..latents import AutoencoderConfig
 from ..layers.convolutional import Design, GroupNorm
+from ..layers.joint_attention import Heads
 from ..tokens.language_model import LanguageConfig
 
 
@@ -26,6 +27,10 @@ class DenoiserConfig:
     @property
     def width(self) -> int:
         return self.num_attention_heads * self.attention_head_dim
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.num_attention_heads, self.num_attention_heads, self.attention_head_dim)
 
 
 @dataclass(frozen=True)

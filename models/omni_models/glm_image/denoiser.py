@@ -12,7 +12,7 @@ from omni_kernels import HeadNorm
 from ..context import Context
 from ..latents import PATCH, Size
 from ..layers.embeddings import Grid, angles, cells, timestep_features
-from ..layers.joint_attention import JointAttention, empty_keys_and_values
+from ..layers.joint_attention import JointAttention
 from ..layers.norm import Residual
 from ..layers.packing import TEXT_BUCKET, Packing, pack
 from ..layers.stream import STEPS_MODULATED_AT_ONCE, Stream, modulate
@@ -49,7 +49,7 @@ def _mlp(inputs: int, width: int, activation: nn.Module) -> nn.Sequential:
 class Denoiser(nn.Module):
     def __init__(self, config: DenoiserConfig, context: Context) -> None:
         super().__init__()
-        self.config, self.context = config, context
+        self.config, self.context, self.heads = config, context, config.heads.share(context)
         width, time_width, patch_width = config.width, config.time_embed_dim, config.in_channels * PATCH**2
         self.time_in = _mlp(time_width, time_width, nn.SiLU())
         self.size_in = _mlp(4 * config.condition_dim, time_width, nn.SiLU())
@@ -64,12 +64,13 @@ class Denoiser(nn.Module):
         self.image_out = nn.Linear(width, patch_width)
 
     def condition(self, branches: Sequence[Branch], grid: Grid, prefix: int = 0) -> Conditioning:
-        """The first branch will also see `prefix` cached rows."""
+        """The guided branch will also see `prefix` cached rows."""
         device, patches, half = self.context.device, grid[0] * grid[1], self.config.attention_head_dim // 2
         _, rows, columns = cells(grid).T
         turns = torch.cat([angles(rows, half), angles(columns, half)], dim=1)
         lengths = [len(branch.glyphs) for branch in branches]
-        packing = pack([[F.pad(turns, (0, 0, 0, n)) for n in lengths]], [TEXT_BUCKET], self.context, prefix)
+        prefixes = [range(prefix if branch.codes is not None else 0) for branch in branches]
+        packing = pack([[F.pad(turns, (0, 0, 0, n)) for n in lengths]], [TEXT_BUCKET], self.context, prefixes)
 
         start = torch.cat(
             [x for b in branches for x in (self._embed(b.codes, grid), self.glyphs_in(b.glyphs))]
@@ -105,9 +106,7 @@ class Denoiser(nn.Module):
             yield from map(Modulation, blocks, self.output_modulation(time).unflatten(1, (2, -1)))
 
     def new_cache(self, rows: int) -> Tensor:
-        config = self.config
-        heads = {"heads": config.num_attention_heads, "head_dim": config.attention_head_dim}
-        return empty_keys_and_values(config.num_layers, rows, **heads, context=self.context)
+        return self.heads.new_cache(self.config.num_layers, rows, context=self.context)
 
     def remember(self, source: Tensor, codes: Tensor, size: Size, cache: Tensor) -> None:
         """Run a source's patches alone and clean, and fill `cache` with their keys and values."""
@@ -138,9 +137,9 @@ class Denoiser(nn.Module):
         self, layer: int, residual: Residual, modulation: Modulation, packing: Packing, prefix: Tensor | None
     ) -> tuple[Residual, Tensor]:
         """Also returns the rows' keys and values."""
-        block, own, head_dim = self.blocks[layer], modulation.blocks[layer], self.config.attention_head_dim
-        joint = JointAttention(packing, self.config.num_attention_heads, head_dim, self.context, prefix)
+        block, own = self.blocks[layer], modulation.blocks[layer]
+        joint = JointAttention(packing, self.heads, self.context, prefix)
         residual, qkv = block.before_attention(residual, own)
-        joint.write(0, qkv, HEAD_NORM, pair_distance=head_dim // 2)
+        joint.write(0, qkv, HEAD_NORM, pair_distance=self.heads.dim // 2)
         joint.attend()
         return block.after_attention(residual, joint.read(0), own), joint.kv

@@ -1,7 +1,8 @@
 """The GLM-Image family: its defaults and limits, and how a checkpoint becomes a pipeline."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
 
 import torch
 from transformers import GlmImageConfig, T5Config
@@ -9,7 +10,7 @@ from transformers import GlmImageConfig, T5Config
 from ..checkpoint.loading import Component
 from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
-from ..errors import CheckpointError, RequestError
+from ..errors import CheckpointError
 from ..latents import Autoencoder, Size
 from ..model import Model, Request
 from ..schedule import Schedule
@@ -45,25 +46,27 @@ class GlmImage(Model):
             CheckpointError,
             f"{checkpoint.name}: {PRIOR_CONFIG}: ",
         )
+        self.language_config = self.text_config.language
         self.process = Processor(checkpoint, self.prior_config)
         self.head_dim = self.denoiser_config.attention_head_dim
         self.defaults = {"height": 1024, "width": 1024, "num_inference_steps": 50, "guidance_scale": 1.5}
-        self.defaults |= vars(checkpoint.config(SAMPLING_CONFIG, GenerationConfig))
+        self.sampling = checkpoint.config(SAMPLING_CONFIG, GenerationConfig)
 
     def fits(self, layout: Layout) -> bool:
         heads_divide = self.denoiser_config.num_attention_heads % (layout.tensor * layout.ulysses) == 0
-        return layout.guidance <= 2 and heads_divide and self.text_config.language.fits(layout.tensor)
+        return layout.guidance <= 2 and heads_divide and self.language_config.fits(layout.tensor)
 
     def size_of_edit(self, sources: Sequence[Size]) -> Size:
         return self.process.source_size(sources[0])
 
+    def token_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return asdict(self.sampling)
+
     def finish(self, request: Request) -> Request:
         refuse_unknown(request.extra_args, (), "extra_args key")
-        if (request.negative_prompt or "").strip():
-            raise RequestError("GLM-Image takes no negative_prompt: it is guided away from no prompt at all")
         self.process.check(request.prompt)
         quoted_spans(request.prompt)
-        return replace(request, negative_prompt=None, guidance_scale=max(request.guidance_scale, 1.0))
+        return self.without_negative_prompt(request)
 
     def build(self, context: Context) -> tuple[GlmImagePipeline, list[Component]]:
         with torch.device("meta"):

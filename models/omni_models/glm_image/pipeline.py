@@ -16,7 +16,6 @@ from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
 from ..model import Output, Request, Step
 from ..schedule import Schedule
-from ..tokens.decoder import Sampling
 from .denoiser import Branch, Conditioning, Denoiser, Modulation
 from .glyphs import GlyphEncoder, quoted_spans
 from .prior import Prior
@@ -56,9 +55,8 @@ class GlmImagePipeline:
         cache = self._remember(sources, source_codes) if sources and own[0] else None
         yield Step("encode")
 
-        sampling = Sampling(*(getattr(request, name) for name in Sampling._fields))
         layouts = yield from self.prior.draw(
-            prompt, source_codes, sampling, range(request.seed, request.seed + count)
+            prompt, source_codes, request.sampling, range(request.seed, request.seed + count)
         )
 
         timesteps, sigmas = noise_levels(self.schedule, request.num_inference_steps, prod(canvas.grid))

@@ -10,10 +10,9 @@ from transformers import GlmImageConfig, GlmImageVisionModel, GlmImageVQVAE
 from omni_kernels.fused_linear import MOST_ROWS
 
 from ..context import Context
-from ..errors import NonFiniteError
 from ..layers.embeddings import angles, token_positions
 from ..model import Step
-from ..tokens.decoder import Sampling, TokenDecoder
+from ..tokens.decoder import Sampling, TokenDecoder, require_valid
 from ..tokens.language_model import LanguageModel
 from .config import TextConfig
 from .processor import Prompt
@@ -41,7 +40,8 @@ class Prior(nn.Module):
         codes = []
         for grid, rows in zip(prompt.sources, features.split(list(map(prod, prompt.sources))), strict=True):
             codes.append(self.vqmodel.encode(rows.T.reshape(1, -1, *grid)).image_tokens.view(grid))
-        return list(map(self._agreed, codes))
+        # Ranks might round differently, so all take the first one's.
+        return [self.context.groups.everyone.broadcast(each, source=0) for each in codes]
 
     def draw(
         self, prompt: Prompt, source_codes: Sequence[Tensor], sampling: Sampling, seeds: Sequence[int]
@@ -58,9 +58,8 @@ class Prior(nn.Module):
             for tokens in self.decoder.generate(ids, turns, sampling, batch):
                 drawn[-1].append(tokens)
                 yield Step("prior", done * count + len(drawn[-1]), len(batches) * count)
-        codes = self._agreed(torch.cat([torch.stack(tokens, dim=1) for tokens in drawn]))
-        if codes.min() < 0:
-            raise NonFiniteError("the prior's logits hold NaN or infinity; the weights may be damaged")
+        codes = torch.cat([torch.stack(tokens, dim=1) for tokens in drawn])
+        require_valid(int(codes.min()))
         return codes[:, -prod(prompt.targets[-1]) :].unflatten(1, prompt.targets[-1])
 
     def _angles(self, prompt: Prompt, count: int) -> Tensor:
@@ -69,7 +68,3 @@ class Prior(nn.Module):
         positions = token_positions(ids, prompt.cell_id, prompt.sources + prompt.targets)
         by_axis = (angles(along, 2 * sum(sections), self.rope.rope_theta) for along in positions.T)
         return torch.cat([turns.split(sections, dim=1)[axis] for axis, turns in enumerate(by_axis)], dim=1)
-
-    def _agreed(self, codes: Tensor) -> Tensor:
-        """Ranks that each made the codes alone could round differently, so all take the first one's."""
-        return self.context.groups.everyone.broadcast(codes, source=0)

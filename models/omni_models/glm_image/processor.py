@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 from transformers import GlmImageConfig, GlmImageImageProcessorPil, GlmImageProcessor, PreTrainedTokenizerFast
 
+from ..checkpoint.dummy import byte_spelling_tokenizer
 from ..checkpoint.source import Checkpoint
 from ..errors import CheckpointError, RequestError
 from ..latents import Size
@@ -17,7 +17,7 @@ from ..layers.embeddings import Grid
 
 CODE_PIXELS = 32  # the side of the square that one code stands for
 MOST_TOKENS = 2048
-SOURCE_PIXELS = 1536 * 1024  # a larger source is scaled down to this, or to the result's area
+MOST_SOURCE_PIXELS = 1536 * 1024  # a larger source is scaled down to this, or to the result's area
 
 
 class Prompt(NamedTuple):
@@ -32,10 +32,9 @@ def byte_processor(codes: int, image_settings: dict[str, Any]) -> GlmImageProces
     """One that needs no files: ids for the codes and their two markers, then for bytes and special tokens."""
     marks = {"bos_token": "<|start|>", "eos_token": "<|end|>"}
     special = {"grid_bos_token": "<sop>", "grid_eos_token": "<eop>", "image_token": "<|image|>"}
-    spellings = [f"<|code {code}|>" for code in range(codes)] + [*marks.values(), *special.values()]
-    spellings += sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({spelling: index for index, spelling in enumerate(spellings)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer = byte_spelling_tokenizer(
+        [*(f"<|code {n}|>" for n in range(codes)), *marks.values(), *special.values()]
+    )
     template = (
         "{% for part in messages[0].content %}"
         "{{ '<|start|><|image|><|end|>' if part.type == 'image' else part.text }}{% endfor %}"
@@ -81,7 +80,7 @@ class Processor:
         """As near to the source's own size as the sides that the model was trained on allow."""
         limits = self._processor.image_processor.size
         shortest, longest = (math.sqrt(limits[edge]) for edge in ("shortest_edge", "longest_edge"))
-        scale = min(1, math.sqrt(max(SOURCE_PIXELS, result_pixels) / math.prod(source)))
+        scale = min(1, math.sqrt(max(MOST_SOURCE_PIXELS, result_pixels) / math.prod(source)))
         scale = min(max(scale, shortest / min(source)), longest / max(source))
         width, height = (max(round(side * scale) // CODE_PIXELS, 1) * CODE_PIXELS for side in source)
         return width, height

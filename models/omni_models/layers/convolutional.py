@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from omni_kernels import group_norm
 
+from ..checkpoint.loading import Piece, Pieced
+
 
 def pixel_rows(x: Tensor) -> Tensor:
     """`[pixels, channels]`: a view of the map."""
@@ -32,6 +34,17 @@ class Conv(nn.Module):
         return F.conv2d(x, self.weight, self.bias, padding=self.weight.shape[-1] // 2)
 
 
+class StackedConv(Conv, Pieced):
+    """Three of one shape that are stored apart: queries, keys and values."""
+
+    def pieces(self, parameter: str) -> list[Piece]:
+        outputs, *rest = getattr(self, parameter).shape
+        each = outputs // 3
+        return [
+            Piece((each, *rest), target=(slice(start, start + each),)) for start in range(0, outputs, each)
+        ]
+
+
 class Halving(Conv):
     def forward(self, x: Tensor) -> Tensor:
         return F.conv2d(F.pad(x, (0, 1, 0, 1)), self.weight, self.bias, stride=2)
@@ -46,16 +59,29 @@ class Doubling(Conv):
 
 
 class GroupNorm(nn.Module):
-    def __init__(self, channels: int, groups: int = 32) -> None:
+    def __init__(self, channels: int, groups: int = 32, silu: bool = True) -> None:
         super().__init__()
-        self.groups = groups
+        self.groups, self.silu = groups, silu
         self.weight, self.bias = nn.Parameter(torch.empty(channels)), nn.Parameter(torch.empty(channels))
 
     def forward(self, x: Tensor, overwrite: bool = False) -> Tensor:
         rows = group_norm(
-            pixel_rows(x), self.weight, self.bias, groups=self.groups, silu=True, overwrite=overwrite
+            pixel_rows(x), self.weight, self.bias, groups=self.groups, silu=self.silu, overwrite=overwrite
         )
         return map_like(x, rows)
+
+
+class PixelAttention(nn.Module):
+    """One head as wide as the map, over all its pixels."""
+
+    def __init__(self, norm: nn.Module, to_qkv: Conv) -> None:
+        super().__init__()
+        channels = to_qkv.weight.shape[1]
+        self.norm, self.to_qkv, self.proj = norm, to_qkv, Conv(channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = pixel_rows(self.to_qkv(self.norm(x)))[None, None].chunk(3, dim=-1)
+        return x + self.proj(map_like(x, F.scaled_dot_product_attention(q, k, v)[0, 0]))
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,11 @@ def cells(grid: Grid) -> Tensor:
     return torch.cartesian_prod(*map(torch.arange, (1, *grid)))
 
 
+def table_rows(grid: Grid, side: int) -> Tensor:
+    """Each cell's row in a table of positions for `side` by `side` cells."""
+    return cells(grid) @ torch.tensor([0, side, 1])
+
+
 def token_positions(ids: Sequence[int], cell_id: int, grids: Iterable[Grid]) -> Tensor:
     """`[tokens, 3]` for text among pictures, whose cells have `cell_id`.
 

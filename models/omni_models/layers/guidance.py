@@ -10,11 +10,11 @@ from omni_platforms.collectives import Group
 T = TypeVar("T")
 
 
-def own_branches(branches: Sequence[T], group: Group) -> Sequence[T]:
-    """This rank's branches. When they do not divide among the ranks, every rank runs them all."""
-    each, left_over = divmod(len(branches), group.size)
-    return branches if left_over else branches[group.rank * each : (group.rank + 1) * each]
+def own_branches(branches: Sequence[T], group: Group) -> list[T]:
+    """This rank's branches. Where they do not divide among the ranks, the last is repeated."""
+    each = -(-len(branches) // group.size)
+    return [branches[min(group.rank * each + index, len(branches) - 1)] for index in range(each)]
 
 
 def join_branches(own: Tensor, branches: int, group: Group) -> Tensor:
-    return own if len(own) == branches else group.gather(own).flatten(0, 1)
+    return own if len(own) == branches else group.gather(own).flatten(0, 1)[:branches]

@@ -1,49 +1,64 @@
-"""One attention over the rows of several streams, with Ulysses sequence parallelism."""
+"""One attention over the rows of several streams and their cached prefixes, with Ulysses parallelism."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from omni_kernels import HeadNorm, attention, qk_norm_rope
+from omni_kernels import HeadNorm, attention, copy_rows, qk_norm_rope
 
 from ..context import Context
 from .packing import Packing
 
 
-def empty_keys_and_values(*rows: int, heads: int, head_dim: int, context: Context) -> Tensor:
-    """`[*rows, 2, this rank's heads, head_dim]`."""
-    own_heads = heads // (context.groups.tensor.size * context.groups.ulysses.size)
-    return torch.empty(*rows, 2, own_heads, head_dim, dtype=context.dtype, device=context.device)
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    dim: int
+
+    def share(self, context: Context) -> "Heads":
+        """Those that one rank attends with."""
+        ranks = context.groups.tensor.size * context.groups.ulysses.size
+        return Heads(self.queries // ranks, max(self.keys // ranks, 1), self.dim)
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """From `[rows, channels]`, Q, K and V as `[rows, heads, dim]`."""
+        return qkv.unflatten(1, (-1, self.dim)).split([self.queries, self.keys, self.keys], dim=1)
+
+    def new_cache(self, *rows: int, context: Context) -> Tensor:
+        """Room for keys and values: `[*rows, 2, keys, dim]`."""
+        return torch.empty(*rows, 2, self.keys, self.dim, dtype=context.dtype, device=context.device)
 
 
 class JointAttention:
     """One layer's attention: `write` each stream, `attend`, then `read` each stream.
 
     Outside, a Ulysses rank holds its share of the rows with all the heads; inside, all the rows with its
-    share of the heads. `prefix` holds the keys and values that the packing puts before the first sequence.
+    share of the heads. That share is `heads`, and is what `cached` holds for the packing's prefixes.
     """
 
     def __init__(
-        self, packing: Packing, heads: int, head_dim: int, context: Context, prefix: Tensor | None = None
+        self, packing: Packing, heads: Heads, context: Context, cached: Tensor | None = None
     ) -> None:
-        self.packing, self.context, self.ulysses = packing, context, context.groups.ulysses
-        rows, start = sum(len(stream.places) for stream in packing.streams), 0
-        if prefix is not None:
-            start = len(prefix)
-        self.all_kv = empty_keys_and_values(start + rows, heads=heads, head_dim=head_dim, context=context)
-        self.q, self.kv = self.all_kv.new_empty(rows, *self.all_kv.shape[2:]), self.all_kv[start:]
-        if prefix is not None:
-            self.all_kv[:start] = prefix
+        self.packing, self.heads, self.context, self.ulysses = packing, heads, context, context.groups.ulysses
+        rows = sum(len(stream.places) for stream in packing.streams)
+        self.kv = heads.new_cache(rows + len(packing.prefix_slots), context=context)
+        self.q = self.kv.new_empty(rows, heads.queries, heads.dim)
+        if len(packing.prefix_slots):
+            assert cached is not None
+            copy_rows(cached.flatten(1), packing.prefix_slots, self.kv.flatten(1), packing.prefix_places)
 
-    def write(self, stream: int, qkv: Tensor, norm: HeadNorm, pair_distance: int = 1) -> None:
-        if self.ulysses.size > 1:
-            qkv = self.ulysses.exchange(qkv.unflatten(1, (3, self.ulysses.size, -1)).movedim(2, 0))
-        q, k, v = qkv.view(-1, 3, *self.q.shape[1:]).unbind(1)
-        places, rotation = self.packing.streams[stream]
-        targets = {"q_to": (self.q, places), "kv_to": (self.kv, places)}
+    def write(self, stream: int, qkv: Tensor, norm: HeadNorm | None, pair_distance: int = 1) -> None:
+        if (ranks := self.ulysses.size) > 1:
+            parts = Heads(ranks * self.heads.queries, ranks * self.heads.keys, self.heads.dim).split(qkv)
+            by_rank = torch.cat([part.view(len(qkv), ranks, -1).transpose(0, 1) for part in parts], dim=2)
+            qkv = self.ulysses.exchange(by_rank).flatten(0, 1)
+        (q, k, v), (places, key_places, rotation) = self.heads.split(qkv), self.packing.streams[stream]
+        targets = {"q_to": (self.q, places), "kv_to": (self.kv, key_places)}
         qk_norm_rope(q, k, v, rotation, **targets, norm=norm, pair_distance=pair_distance)
 
     def attend(self) -> None:
-        (k, v), (_, queries, keys) = self.all_kv.unbind(1), self.packing
+        (k, v), queries, keys = self.kv.unbind(1), self.packing.queries, self.packing.keys
         self.out = attention(self.q, k, v, queries, keys, backend=self.context.attention_backend).flatten(1)
 
     def read(self, stream: int) -> Tensor:

@@ -19,13 +19,15 @@ from ..context import Context
 from .embeddings import rotation
 
 TEXT_BUCKET = 32
+PREFIX_BUCKET = 256
 LONGEST_BUCKET = 256  # attention needs only a bound on its sequences, and a loose one changes less often
 
 
 class StreamRows(NamedTuple):
-    """For each row of a stream, padding included: its place in sequence order, and its rotary angles."""
+    """For each row of a stream, padding included: its places as a query and as a key, and its rotation."""
 
     places: Tensor
+    key_places: Tensor
     rotation: Tensor
 
     def own(self, x: Tensor, ulysses: Group) -> Tensor:
@@ -39,6 +41,8 @@ class Packing(NamedTuple):
     streams: tuple[StreamRows, ...]
     queries: Sequences
     keys: Sequences
+    prefix_slots: Tensor  # rows of a cache,
+    prefix_places: Tensor  # and their places among the keys
 
     @property
     def branches(self) -> int:
@@ -46,28 +50,39 @@ class Packing(NamedTuple):
 
 
 def pack(
-    angles: Sequence[Sequence[Tensor]], buckets: Sequence[int], context: Context, prefix: int = 0
+    angles: Sequence[Sequence[Tensor]],
+    buckets: Sequence[int],
+    context: Context,
+    prefixes: Sequence[range] = (),
 ) -> Packing:
     """`angles[stream][branch]` is `[tokens, head_dim / 2]`; a stream is padded to a multiple of its bucket.
 
     Requests whose lengths fall in the same buckets get the same shapes, and so share a recorded graph.
     The padding rows form a last sequence of their own: no token sees them, and they stay finite.
-    The first branch also sees `prefix` keys that lie ahead of all the rows.
+    Each branch also sees the slots of a cache that `prefixes` names for it, ahead of its own keys.
     """
     lengths = [[len(branch) for branch in stream] for stream in angles]
     for stream, bucket in zip(lengths, buckets, strict=True):
         stream.append(round_up(round_up(sum(stream), bucket), context.groups.ulysses.size) - sum(stream))
 
+    slots = [torch.arange(each.start, each.stop) for each in prefixes or [range(0)] * len(angles[0])]
+    real = torch.cat(slots)
+    slots.append(real[:1].repeat(-len(real) % PREFIX_BUCKET))
+
+    places, queries = _interleave(lengths, context)
+    (prefix_places, *key_places), keys = _interleave([list(map(len, slots)), *lengths], context)
+    padded = (F.pad(torch.cat(list(a)), (0, 0, 0, n[-1])) for a, n in zip(angles, lengths, strict=True))
+    streams = map(StreamRows, places, key_places, (rotation(turns.to(context.device)) for turns in padded))
+    return Packing(tuple(streams), queries, keys, torch.cat(slots).to(context.device), prefix_places)
+
+
+def _interleave(lengths: list[list[int]], context: Context) -> tuple[list[Tensor], Sequences]:
+    """From `lengths[stream][sequence]`, each stream's places once the rows are ordered by sequence."""
     by_sequence = torch.tensor(lengths).T
     runs = torch.arange(int(by_sequence.sum())).split(by_sequence.flatten().tolist())
-    streams = []
-    for index, stream_angles in enumerate(angles):
-        padded = F.pad(torch.cat(list(stream_angles)), (0, 0, 0, lengths[index][-1])).to(context.device)
-        streams.append(StreamRows(torch.cat(runs[index :: len(angles)]).to(context.device), rotation(padded)))
-    first, *others = by_sequence.sum(1).tolist()
-    queries, keys = (Sequences.of([extra + first, *others], context.device) for extra in (0, prefix))
-    bounded = (each._replace(longest=round_up(each.longest, LONGEST_BUCKET)) for each in (queries, keys))
-    return Packing(tuple(streams), *bounded)
+    places = [torch.cat(runs[stream :: len(lengths)]).to(context.device) for stream in range(len(lengths))]
+    offsets, longest = Sequences.of(by_sequence.sum(1).tolist(), context.device)
+    return places, Sequences(offsets, round_up(longest, LONGEST_BUCKET))
 
 
 def round_up(n: int, multiple: int) -> int:

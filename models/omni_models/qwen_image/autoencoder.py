@@ -7,7 +7,6 @@ kernel's last time slice, and nothing is resampled in time: 40% of the arithmeti
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
@@ -15,7 +14,7 @@ from omni_kernels import rms_norm
 
 from ..checkpoint.loading import Piece, Pieced
 from ..latents import AutoencoderConfig
-from ..layers.convolutional import Conv, Design, map_like, pixel_rows
+from ..layers.convolutional import Conv, Design, PixelAttention, map_like, pixel_rows
 
 
 class FrameConv(Conv, Pieced):
@@ -39,17 +38,8 @@ class ChannelNorm(Pieced):
         return map_like(x, rms_norm(pixel_rows(x), self.gamma, eps=1e-24, silu=self.silu))
 
 
-class PixelAttention(nn.Module):
-    """One head as wide as the map, over all its pixels."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.norm = ChannelNorm(channels, silu=False, stored_axes=2)
-        self.to_qkv, self.proj = Conv(channels, 3 * channels, 1), Conv(channels, channels, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = pixel_rows(self.to_qkv(self.norm(x)))[None, None].chunk(3, dim=-1)
-        return x + self.proj(map_like(x, F.scaled_dot_product_attention(q, k, v)[0, 0]))
+def _attention(channels: int) -> PixelAttention:
+    return PixelAttention(ChannelNorm(channels, silu=False, stored_axes=2), Conv(channels, 3 * channels, 1))
 
 
 @dataclass(frozen=True)
@@ -62,7 +52,7 @@ class QwenAutoencoderConfig(AutoencoderConfig):
     @property
     def design(self) -> Design:
         widths = tuple(self.base_dim * multiple for multiple in self.dim_mult)
-        parts = ChannelNorm, FrameConv, PixelAttention
+        parts = ChannelNorm, FrameConv, _attention
         return Design(
             widths, self.num_res_blocks, self.z_dim, *parts, doubling_narrows=True, mixes_latents=True
         )

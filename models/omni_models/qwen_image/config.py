@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
+from ..layers.joint_attention import Heads
+
 
 @dataclass(frozen=True)
 class DenoiserConfig:
@@ -28,3 +30,7 @@ class DenoiserConfig:
     @property
     def width(self) -> int:
         return self.num_attention_heads * self.attention_head_dim
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.num_attention_heads, self.num_attention_heads, self.attention_head_dim)

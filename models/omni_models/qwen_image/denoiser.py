@@ -52,7 +52,7 @@ class QwenStream(Stream):
 class Block(nn.Module):
     def __init__(self, config: DenoiserConfig, context: Context) -> None:
         super().__init__()
-        self.config, self.context = config, context
+        self.heads, self.context = config.heads.share(context), context
         self.image, self.text = QwenStream(config, context), QwenStream(config, context)
 
     def forward(
@@ -63,8 +63,7 @@ class Block(nn.Module):
         text_modulation: Tensor,
         packing: Packing,
     ) -> tuple[Residual, Residual]:
-        config = self.config
-        joint = JointAttention(packing, config.num_attention_heads, config.attention_head_dim, self.context)
+        joint = JointAttention(packing, self.heads, self.context)
         image, qkv = self.image.before_attention(image, image_modulation)
         joint.write(IMAGE, qkv, self.image.head_norm)
         text, qkv = self.text.before_attention(text, text_modulation)

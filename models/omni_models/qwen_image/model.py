@@ -1,11 +1,9 @@
 """The Qwen-Image family: its defaults and limits, and how a checkpoint becomes a pipeline."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Annotated
+from dataclasses import dataclass, replace
 
 import torch
-from pydantic import Field
 from transformers import Qwen2_5_VLConfig
 
 from ..checkpoint.loading import Component
@@ -14,8 +12,8 @@ from ..context import Context, Layout
 from ..errors import RequestError
 from ..latents import Autoencoder, Size
 from ..model import Model, Request
-from ..schedule import Schedule
-from ..validation import refuse_unknown, validate
+from ..schedule import FlowShift, Schedule
+from ..validation import check_extra_args
 from . import names
 from .autoencoder import QwenAutoencoderConfig
 from .config import DenoiserConfig
@@ -28,7 +26,7 @@ from .tokenizer import SOURCE_PIXELS, PromptTokenizer, scaled_to
 
 @dataclass(frozen=True)
 class ExtraArgs:
-    flow_shift: Annotated[float, Field(strict=True, ge=0.01, le=100)] | None = None
+    flow_shift: FlowShift | None = None
 
 
 def _read_encoder_config(checkpoint: Checkpoint) -> Qwen2_5_VLConfig:
@@ -68,9 +66,7 @@ class QwenImage(Model):
         return scaled_to(sources[-1], SOURCE_PIXELS)
 
     def finish(self, request: Request) -> Request:
-        refuse_unknown(request.extra_args, (field.name for field in fields(ExtraArgs)), "extra_args key")
-        extra = validate(ExtraArgs, request.extra_args, RequestError, "extra_args.")
-        request = replace(request, extra_args={k: v for k, v in vars(extra).items() if v is not None})
+        request = replace(request, extra_args=check_extra_args(ExtraArgs, request.extra_args))
         self.tokenize.check(request.prompt, "prompt")
         negative = " " if request.negative_prompt is None else request.negative_prompt
         if request.guidance_scale > 1:

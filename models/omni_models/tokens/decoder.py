@@ -1,6 +1,7 @@
 """The decoding loop: one graph replay a token, and nothing in it waits for the host."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,10 @@ from torch import Tensor
 
 from omni_kernels import sample
 
-from ..layers.packing import round_up
+from ..errors import NonFiniteError
 from ..layers.replay import Replayed
+from .cache import Cache
 from .language_model import LanguageModel
-
-SLOT_BUCKET = 1024  # caches of one size tend to get one address, and so share a recorded graph
 
 
 class Sampling(NamedTuple):
@@ -25,11 +25,17 @@ class Sampling(NamedTuple):
     repetition_penalty: float = 1.0
 
 
+def require_valid(lowest_token: int) -> None:
+    if lowest_token < 0:
+        raise NonFiniteError("the language model's logits hold NaN or infinity; the weights may be damaged")
+
+
 class TokenDecoder:
     """Draws from `model` only ids below `choices`. Where the logits are not finite it gives -1."""
 
     def __init__(self, model: LanguageModel, choices: int) -> None:
         self._model, self._choices = model, choices
+        context, groups = model.context, model.context.groups
 
         def step(
             ids: Tensor,
@@ -40,40 +46,69 @@ class TokenDecoder:
             seen: Tensor,
             cache: Tensor,
         ) -> Tensor:
-            return sample(model(ids, turn, span[0], span[1], cache)[:, :choices], settings, draws, seen)
+            tokens = sample(model(ids, turn, span[0], span[1], cache)[:, :choices], settings, draws, seen)
+            # Ranks that repeat each other's work might round differently, and must not part ways.
+            return (
+                groups.everyone.broadcast(tokens, 0) if groups.everyone.size > groups.tensor.size else tokens
+            )
 
-        context = model.context
         self._step = Replayed(step, context, recordable=context.platform.why_no_triton() is None)
 
     def generate(
         self, prompt: Sequence[int], angles: Tensor, sampling: Sampling, seeds: Sequence[int]
     ) -> Iterator[Tensor]:
-        """Continue `prompt` once for each seed, yielding `[seeds]` tokens at a time on the device.
+        """`decode` after a whole prompt. `angles` covers its tokens, and each new one but the last."""
+        known, length = len(prompt) - 1, len(angles)
+        pasts = [range(row * length, row * length + known) for row in range(len(seeds))]
+        with self._model.caches.lend() as cache:
+            cache.reserve(len(seeds) * length)
+            if known:
+                self._model.prefill(self._model.embed(prompt[:known]), angles[:known], cache)
+            for past in pasts[1:]:
+                cache.slots[:, past.start : past.stop] = cache.slots[:, :known]
+            yield from self.decode(cache, pasts, prompt, angles[known:], sampling, seeds)
 
-        `angles` has a row for each token that is read: the prompt's, then each new one but the last.
+    def decode(
+        self,
+        cache: Cache,
+        pasts: Sequence[range],
+        prompt: Sequence[int],
+        angles: Tensor,
+        sampling: Sampling,
+        seeds: Sequence[int],
+    ) -> Iterator[Tensor]:
+        """Continue each past under its seed, yielding a token each, on the device, for each row of `angles`.
+
+        The last of `prompt` is read first; the rest matters only to the repetition penalty.
         """
-        model, device, rows = self._model, self._model.context.device, len(seeds)
-        known, length = len(prompt) - 1, len(angles)  # the loop reads the prompt's last token itself
-        ids = torch.tensor(prompt, device=device)
-        turns = model.rotation(angles)
-        cache = model.new_cache(round_up(rows * length, SLOT_BUCKET))
-        if known:
-            model.prefill(ids[:known], turns[:known], cache)
-        for row in range(1, rows):
-            cache[:, row * length : row * length + known] = cache[:, :known]
-
-        first = length * torch.arange(rows).expand(length - known, -1)
-        spans = torch.stack([first, first + torch.arange(known, length)[:, None]], dim=1).to(device)
-        uniforms = [np.random.default_rng(seed).random(length - known, dtype=np.float32) for seed in seeds]
-        draws = torch.from_numpy(np.stack(uniforms, axis=1)).to(device)
+        device, rows, steps = self._model.context.device, len(seeds), len(angles)
+        cache.reserve(max(past.stop for past in pasts) + steps)
+        spans = torch.tensor([(past.start, past.stop) for past in pasts]).T.repeat(steps, 1, 1)
+        spans[:, 1] += torch.arange(steps)[:, None]
+        uniforms = np.stack(
+            [np.random.default_rng(seed).random(steps, dtype=np.float32) for seed in seeds], 1
+        )
         settings = torch.tensor([sampling] * rows, dtype=torch.float32, device=device)
         seen = torch.zeros(rows, self._choices, dtype=torch.bool, device=device)
         seen[:, [token for token in prompt if token < self._choices]] = True
 
-        tokens = ids[known:].expand(rows)
-        for step in range(length - known):
-            turn = turns[known + step].expand(rows, -1, -1)
-            tokens = self._step(tokens, turn, spans[step], settings, draws[step], seen, cache=cache)
+        tokens = torch.full([rows], prompt[-1], device=device)
+        turns = self._model.rotation(angles)[:, None].expand(-1, rows, -1, -1)
+        for turn, span, draws in zip(
+            turns, spans.to(device), torch.from_numpy(uniforms).to(device), strict=True
+        ):
+            tokens = self._step(tokens, turn, span, settings, draws, seen, cache=cache.slots)
             if sampling.repetition_penalty != 1:
                 seen.scatter_(1, tokens.clamp(min=0)[:, None], True)
             yield tokens
+
+    def on_host(self, tokens: Iterator[Tensor]) -> Iterator[int]:
+        """One sequence's tokens, each fetched while the device works on the next."""
+        fence = self._model.context.platform.fence
+        copies = ((token.to("cpu", non_blocking=True), fence()) for token in tokens)
+        for current, _next_is_queued in pairwise(chain(copies, [None])):
+            assert current is not None
+            token, wait = current
+            wait()
+            require_valid(int(token))
+            yield int(token)

@@ -1,19 +1,22 @@
 """A tensor-parallel, decoder-only transformer over a cache of keys and values."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from omni_kernels import Sequences, attention, decode_attention, qk_norm_rope
+from omni_kernels import HeadNorm, Sequences, attention, decode_attention, qk_norm_rope
+from omni_kernels.fused_linear import MOST_ROWS
 
-from ..context import Context
+from ..context import Context, Groups
 from ..layers.embeddings import rotation
+from ..layers.joint_attention import Heads
 from ..layers.linear import ColumnLinear, Embedding, RowLinear, join_columns
 from ..layers.norm import RMSNorm
+from .cache import Cache, CacheLender
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,13 @@ class LanguageConfig:
     turned_channels: int  # of a head, from its first; their halves turn together
     eps: float
     qkv_bias: bool = False
+    norms_heads: bool = False  # of the queries and keys
     norms_updates: bool = False  # what attention and the MLP add is itself normed
     gate_up_stored_fused: bool = False
+
+    @property
+    def attention_heads(self) -> Heads:
+        return Heads(self.heads, self.kv_heads, self.head_dim)
 
     def fits(self, ranks: int) -> bool:
         """Ranks that outnumber the key heads share them."""
@@ -69,6 +77,7 @@ class Layer(nn.Module):
         self.qkv = ColumnLinear(
             width, q_width, kv_width, kv_width, group=group, bias=config.qkv_bias, unit=dim
         )
+        self.q_norm, self.k_norm = (RMSNorm(dim, config.eps) if config.norms_heads else None for _ in "qk")
         self.out = RowLinear(q_width, width, group=group, bias=False)
         self.out_norm = RMSNorm(width, config.eps) if config.norms_updates else None
         self.mlp_norm = RMSNorm(width, config.eps)
@@ -77,6 +86,12 @@ class Layer(nn.Module):
         )
         self.down = RowLinear(mlp_width, width, group=group, bias=False)
         self.down_norm = RMSNorm(width, config.eps) if config.norms_updates else None
+
+    @property
+    def head_norm(self) -> HeadNorm | None:
+        if self.q_norm is None or self.k_norm is None:
+            return None
+        return HeadNorm("rms", self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
 
     def before_attention(self, stream: Pending) -> tuple[Tensor, Tensor]:
         """The summed stream, and the queries, keys and values."""
@@ -93,15 +108,16 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.config, self.context = config, context
         group = context.groups.tensor
-        self.own_heads, self.own_kv_heads = config.heads // group.size, max(config.kv_heads // group.size, 1)
+        # Only tensor ranks split it; all others repeat its work.
+        self.heads = config.attention_heads.share(replace(context, groups=Groups(tensor=group)))
+        self.caches = CacheLender(config.layers, self.heads, context)
         self.embedding = Embedding(config.vocabulary, config.width, group=group)
         self.layers: Any = nn.ModuleList(Layer(config, context) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.eps)
         self.head = ColumnLinear(config.width, config.outputs, group=group, bias=False)
 
-    def new_cache(self, slots: int) -> Tensor:
-        shape = (self.config.layers, slots, 2, self.own_kv_heads, self.config.head_dim)
-        return torch.empty(shape, dtype=self.context.dtype, device=self.context.device)
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        return self.embedding(torch.tensor(ids, device=self.context.device))
 
     def rotation(self, angles: Tensor) -> Tensor:
         """From `[tokens, turned_channels / 2]`. The other channels turn by nothing."""
@@ -109,35 +125,55 @@ class LanguageModel(nn.Module):
             F.pad(angles, (0, self.config.head_dim // 2 - angles.shape[1])).to(self.context.device)
         )
 
-    def prefill(self, ids: Tensor, turns: Tensor, cache: Tensor) -> None:
-        """Fill the cache's first slots from one prompt."""
-        sequence, backend = Sequences.of([len(ids)], ids.device), self.context.attention_backend
+    def prefill(
+        self, rows: Tensor, angles: Tensor, cache: Cache, past: range = range(0), causal: bool = True
+    ) -> None:
+        """Read embedded `rows` into the slots that follow `past`, which they all see.
+
+        A few more slots may be overwritten.
+        """
+        if (
+            causal and (missing := MOST_ROWS + 1 - len(rows)) > 0
+        ):  # or each short length would compile kernels
+            rows, angles = (F.pad(x, (0, 0, 0, missing)) for x in (rows, angles))
+        stop, backend = past.stop + len(rows), self.context.attention_backend
+        sequences = [Sequences.of([length], rows.device) for length in (len(rows), stop - past.start)]
 
         def attend(q: Tensor, cached: Tensor) -> Tensor:
-            k, v = cached[: len(ids)].unbind(1)
-            return attention(q, k, v, sequence, causal=True, backend=backend)
+            k, v = cached[past.start : stop].unbind(1)
+            return attention(q, k, v, *sequences, causal=causal, backend=backend)
 
-        self._run(ids, turns, cache, torch.arange(len(ids), device=ids.device), attend)
+        cache.reserve(stop)
+        self._run(
+            rows,
+            self.rotation(angles),
+            cache.slots,
+            torch.arange(past.stop, stop, device=rows.device),
+            attend,
+        )
 
     def forward(self, ids: Tensor, turns: Tensor, first: Tensor, last: Tensor, cache: Tensor) -> Tensor:
         """Logits after one more token of each sequence: it goes in slot `last`, and sees from `first`."""
-        stream = self._run(ids, turns, cache, last, lambda q, kv: decode_attention(q, kv, first, last))
+        stream = self._run(
+            self.embedding(ids), turns, cache, last, lambda q, kv: decode_attention(q, kv, first, last)
+        )
         return join_columns(stream.project(self.norm, self.head)[1], self.context.groups.tensor)
 
     def _run(
         self,
-        ids: Tensor,
+        rows: Tensor,
         turns: Tensor,
         cache: Tensor,
         slots: Tensor,
         attend: Callable[[Tensor, Tensor], Tensor],
     ) -> Pending:
-        stream, rows = Pending(self.embedding(ids)), torch.arange(len(ids), device=ids.device)
-        heads, distance = (self.own_heads, *2 * [self.own_kv_heads]), self.config.turned_channels // 2
+        stream, places = Pending(rows), torch.arange(len(rows), device=rows.device)
+        distance = self.config.turned_channels // 2
         for layer, cached in zip(self.layers, cache, strict=True):
             x, qkv = layer.before_attention(stream)
-            q, k, v = qkv.unflatten(1, (sum(heads), -1)).split(heads, dim=1)
+            q, k, v = self.heads.split(qkv)
             turned = q.new_empty(q.shape)
-            qk_norm_rope(q, k, v, turns, q_to=(turned, rows), kv_to=(cached, slots), pair_distance=distance)
+            targets = {"q_to": (turned, places), "kv_to": (cached, slots)}
+            qk_norm_rope(q, k, v, turns, **targets, norm=layer.head_norm, pair_distance=distance)
             stream = layer.after_attention(x, attend(turned, cached).flatten(1))
         return stream

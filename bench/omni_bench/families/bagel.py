@@ -1,0 +1,62 @@
+"""Bagel. No library runs it, so its peer is our own model in plain torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from math import prod
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+
+from omni_models.bagel import sizes
+from omni_models.bagel.config import LATENT_CHANNELS
+from omni_models.bagel.transformer import Past
+from omni_models.context import Context
+from omni_models.latents import PATCH, Size
+from omni_models.layers.embeddings import Grid
+from omni_models.layers.guidance import own_branches
+
+from ..workload import PROMPT_DIGITS, GuidedStep, language_shapes
+from .base import Family, exact_rows, grid_of
+
+MARKERS = 2
+
+
+@contextmanager
+def plain_torch(context: Context) -> Iterator[Context]:
+    """Each op's torch reference, SDPA, and so no graphs."""
+    with mock.patch.object(type(context.platform), "why_no_triton", lambda self: "it is the baseline"):
+        yield replace(context, attention_backend="sdpa")
+
+
+class BagelFamily(Family):
+    denoiser_files = "ema.safetensors"
+
+    def step(self, size: Size, sources: int) -> GuidedStep:
+        config, seen = self.model.language_config, sizes.FOR_AUTOENCODER.size(size)
+        source = (
+            prod(grid_of(seen))
+            + prod(sizes.FOR_VISION.size(seen)) // sizes.FOR_VISION.stride**2
+            + 2 * MARKERS
+        )
+        text, own = PROMPT_DIGITS + MARKERS, prod(grid_of(size)) + MARKERS
+        pasts = [sources * source + text, sources * source, text][: 3 if sources else 2]
+        block = config.layers, config.attention_heads, language_shapes(config)
+        lengths = [own] * len(pasts), [own + past for past in pasts]
+        return GuidedStep(*block, size, sources, len(pasts) * (own - MARKERS), *lengths)
+
+    def arguments(self, denoiser: Any, grid: Grid, sigma: float) -> tuple[Any, ...]:
+        context = denoiser.context
+        with denoiser.language.caches.lend() as cache:
+            past = denoiser.read_text(self.model.tokenizer.segment("7" * PROMPT_DIGITS), Past(), cache)
+        conditioning = denoiser.condition(
+            own_branches([past, Past()], context.groups.guidance), grid, context
+        )
+        latents = exact_rows(context, prod(grid), LATENT_CHANNELS * PATCH**2)
+        return latents, conditioning, denoiser.times([sigma])[0], cache.slots
+
+    def their_velocities(self, grid: Grid, sigmas: tuple[float, ...], context: Context) -> list[Tensor]:
+        with plain_torch(context) as plain:
+            denoiser = self.load_ours(self.denoiser_files, plain)
+            return [denoiser(*self.arguments(denoiser, grid, sigma)) for sigma in sigmas]

@@ -1,0 +1,1 @@
+"""Bagel: one language model with two experts, which reads and writes both text and pictures."""

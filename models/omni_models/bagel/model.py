@@ -1,0 +1,90 @@
+"""The Bagel family: its defaults and limits, and how a checkpoint becomes a pipeline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..checkpoint.loading import Component
+from ..checkpoint.source import Checkpoint
+from ..context import Context, Layout
+from ..errors import RequestError
+from ..latents import Autoencoder, Size
+from ..model import Model, Request
+from ..tokens.decoder import Sampling
+from ..validation import check_extra_args
+from . import names, sizes
+from .config import LATENT_GRID, FluxAutoencoderConfig, LlmConfig, VitConfig
+from .guidance import EDIT_ARGS, PictureArgs, TextArgs
+from .pipeline import BagelPipeline
+from .tokenizer import BagelTokenizer
+from .transformer import Transformer
+
+MOST_PROMPT_TOKENS = 8192
+SAMPLING_TEMPERATURE = 0.3
+
+
+class Bagel(Model):
+    side_multiple = 16
+    longest_side = LATENT_GRID * side_multiple
+    source_counts = range(5)
+    outputs = ("image", "text")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.llm_config = checkpoint.config("llm_config.json", LlmConfig)
+        self.vit_config = checkpoint.config("vit_config.json", VitConfig)
+        self.language_config = self.llm_config.language
+        self.tokenizer = BagelTokenizer(checkpoint, self.llm_config.vocab_size)
+        self.head_dim = self.language_config.head_dim
+        self.defaults = {"height": 1024, "width": 1024, "num_inference_steps": 50, "guidance_scale": 4.0}
+
+    def fits(self, layout: Layout) -> bool:
+        config = self.language_config
+        return (
+            layout.guidance <= 3
+            and config.fits(layout.tensor)
+            and config.kv_heads % (layout.tensor * layout.ulysses) == 0
+        )
+
+    def size_of_edit(self, sources: Sequence[Size]) -> Size:
+        return sizes.FOR_AUTOENCODER.size(sources[-1])
+
+    def token_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        if options.get("output") != "text" and not options.get("extra_args", {}).get("think"):
+            return {}
+        temperature = SAMPLING_TEMPERATURE if options.keys() & {"top_k", "top_p"} else 0.0
+        return Sampling(temperature)._asdict() | {
+            "max_tokens": 999
+        }  # the authors' 1000 counts one that is dropped
+
+    def finish(self, request: Request) -> Request:
+        if (length := len(self.tokenizer.encode(request.prompt))) > MOST_PROMPT_TOKENS:
+            raise RequestError(f"prompt is {length} tokens long; the limit is {MOST_PROMPT_TOKENS}")
+        if request.output == "text":
+            return replace(request, extra_args=check_extra_args(TextArgs, request.extra_args))
+        if request.num_inference_steps < 2:
+            raise RequestError(
+                "num_inference_steps must be at least 2: Bagel counts noise levels, the last included"
+            )
+        given = EDIT_ARGS | request.extra_args if request.image else request.extra_args
+        return replace(self.without_negative_prompt(request), extra_args=check_extra_args(PictureArgs, given))
+
+    def notes_on(self, options: Mapping[str, Any], request: Request) -> list[str]:
+        unguided = request.output == "image" and request.guidance_scale <= 1
+        if unguided and options.get("extra_args", {}).get("cfg_img_scale", 1) > 1:
+            return ["cfg_img_scale has no effect unless guidance_scale is above 1"]
+        return []
+
+    def build(self, context: Context) -> tuple[BagelPipeline, list[Component]]:
+        config = FluxAutoencoderConfig.from_shapes(self.checkpoint.tensors(names.AUTOENCODER_FILE, {}).shapes)
+        with torch.device("meta"):
+            transformer = Transformer(
+                self.llm_config, self.vit_config, self.tokenizer.picture_markers, context
+            )
+            autoencoder = Autoencoder(config, True, context)
+        return BagelPipeline(self.tokenizer, transformer, autoencoder, context), [
+            names.transformer_component(transformer),
+            names.autoencoder_component(autoencoder, config.design),
+        ]

@@ -1,0 +1,158 @@
+"""Bagel from pictures and text to text, or to pictures, perhaps by way of a thought."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from math import prod
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from ..canvas import Canvas
+from ..context import Context
+from ..latents import PATCH, Autoencoder, to_pixels
+from ..layers.embeddings import Grid
+from ..layers.guidance import join_branches, own_branches
+from ..layers.replay import Replayed
+from ..model import Output, Request, Step
+from ..tokens.cache import Cache
+from ..tokens.decoder import TokenDecoder
+from . import sizes
+from .guidance import PictureArgs
+from .tokenizer import THINKING, BagelTokenizer
+from .transformer import Past, Transformer, channels_first
+
+
+def inputs_of(request: Request) -> list[Image | str]:
+    """In the order they are read."""
+    return [
+        *([THINKING[request.output]] if request.extra_args["think"] else []),
+        *request.image,
+        request.prompt,
+    ]
+
+
+@dataclass
+class BagelPipeline:
+    tokenizer: BagelTokenizer
+    transformer: Transformer
+    autoencoder: Autoencoder
+    context: Context
+
+    def __post_init__(self) -> None:
+        self.decoder = TokenDecoder(self.transformer.language, choices=self.tokenizer.tokens)
+        self.predict = Replayed(self.transformer, self.context)
+
+    def run(self, request: Request) -> Generator[Step, None, Output]:
+        with self.transformer.language.caches.lend() as cache:
+            if request.output == "image":
+                return (yield from self._draw(request, cache))
+            past = self._read(inputs_of(request), Past(), cache)
+            yield Step("encode")
+            return (yield from self._write(request, request.seed, past, cache))
+
+    def _read(
+        self, inputs: Sequence[Image | str], past: Past, cache: Cache, noise: torch.Generator | None = None
+    ) -> Past:
+        """With `noise`, a picture is also read as latents, from which an edit can copy."""
+        for given in inputs:
+            if isinstance(given, str):
+                past = self.transformer.read_text(self.tokenizer.segment(given), past, cache)
+                continue
+            picture = sizes.FOR_AUTOENCODER(given)
+            if noise is not None:
+                latents = self.autoencoder.encode(picture, picture.size, noise)
+                past = self.transformer.read_latents(
+                    latents, self.autoencoder.grid(picture.size), past, cache
+                )
+            past = self.transformer.read_pixels(
+                to_pixels(sizes.FOR_VISION(picture), self.context), past, cache
+            )
+        return past
+
+    def _write(self, request: Request, seed: int, past: Past, cache: Cache) -> Generator[Step, None, Output]:
+        tokenizer, most = self.tokenizer, request.max_tokens
+        assert most is not None
+        turns = self.transformer.angles(past.position + torch.arange(most))
+        seen = [*tokenizer.encode(request.prompt), tokenizer.start]
+        drawn = self.decoder.on_host(
+            self.decoder.decode(cache, [past.slots], seen, turns, request.sampling, [seed])
+        )
+        pieces = []
+        for piece in tokenizer.pieces(
+            takewhile(lambda token: token not in (tokenizer.end, tokenizer.start), drawn)
+        ):
+            pieces.append(piece)
+            yield Step("text", min(len(pieces), most), most, text=piece)
+        count = len(pieces) - 1
+        usage = {"prompt_tokens": len(past.slots), "completion_tokens": count}
+        return Output([], usage, "".join(pieces), "length" if count == most else "stop")
+
+    def _draw(self, request: Request, cache: Cache) -> Generator[Step, None, Output]:
+        args, count = PictureArgs(**request.extra_args), request.num_images_per_prompt
+        sigmas, guided = args.noise_levels(request.num_inference_steps)
+        guided = [inside and request.guidance_scale > 1 for inside in guided]
+        branches = 1 if not any(guided) else 2 if args.cfg_img_scale <= 1 else 3
+        canvas, thoughts = Canvas(request, self.autoencoder), []
+        for picture in range(count):
+            noise = torch.Generator().manual_seed(request.seed + picture)
+            if picture == 0 or request.image or request.temperature:  # or else the seed changes no past
+                pasts = self._pasts(inputs_of(request), branches, cache, noise)
+                read = len(pasts[0].slots)
+                yield Step("encode", picture + 1, picture + 1)
+                if args.think:
+                    thoughts.append(
+                        (yield from self._write(request, request.seed + picture, pasts[0], cache))
+                    )
+                    pasts[0] = self._read([thoughts[-1].text or ""], pasts[0], cache)
+            start = torch.randn(
+                prod(canvas.grid), self.autoencoder.channels * PATCH**2, generator=noise, dtype=torch.float32
+            )
+            yield from canvas.denoise(
+                sigmas,
+                zip(self.transformer.times(sigmas[:-1]), guided, strict=True),
+                self._velocity(pasts, canvas.grid, cache, args, request.guidance_scale),
+                channels_first(start),
+            )
+
+        images = yield from canvas.finish()
+        output = Output(images, {"prompt_tokens": read, "image_tokens": count * prod(canvas.grid)})
+        if not thoughts:
+            return output
+        output.usage["completion_tokens"] = sum(thought.usage["completion_tokens"] for thought in thoughts)
+        cut = any(thought.finish_reason == "length" for thought in thoughts)
+        text = "\n\n".join(thought.text or "" for thought in thoughts)
+        return replace(output, text=text, finish_reason="length" if cut else "stop")
+
+    def _pasts(
+        self, inputs: list[Image | str], branches: int, cache: Cache, noise: torch.Generator
+    ) -> list[Past]:
+        """The first `branches` of: all the inputs, all but the last text, and all but the pictures."""
+        texts = [given for given in inputs if isinstance(given, str)]
+        apart = branches == 3 and len(texts) < len(inputs)
+        no_image = self._read(texts, Past(), cache) if apart else Past()
+        # The full past goes last in the cache, where a thought can extend it.
+        no_text = self._read(inputs[:-1], Past(range(no_image.slots.stop, no_image.slots.stop)), cache, noise)
+        full = self._read(inputs[-1:], no_text, cache)
+        return [full, no_text, no_image if apart else full][:branches]
+
+    def _velocity(
+        self, pasts: list[Past], grid: Grid, cache: Cache, args: PictureArgs, scale: float
+    ) -> Callable[[Tensor, tuple[Tensor, bool]], Tensor]:
+        group, distinct = self.context.groups.guidance, list(dict.fromkeys(pasts))
+        conditionings = {
+            count: self.transformer.condition(own_branches(distinct[:count], group), grid, self.context)
+            for count in sorted({1, len(distinct)})
+        }
+
+        def velocity(latents: Tensor, now: tuple[Tensor, bool]) -> Tensor:
+            time, guided = now
+            count = len(distinct) if guided else 1
+            own = self.predict(latents, conditionings[count], time, cache=cache.slots)
+            velocities = join_branches(own, count, group).float()
+            return args.guide(
+                scale, *(velocities[distinct.index(past)] for past in (pasts if guided else pasts[:1]))
+            )
+
+        return velocity

@@ -1,0 +1,58 @@
+"""Between text and Bagel's tokens."""
+
+from collections.abc import Iterable, Iterator
+
+from tokenizers import Tokenizer
+
+from ..checkpoint.dummy import byte_spelling_tokenizer
+from ..checkpoint.source import Checkpoint
+from ..errors import CheckpointError
+
+MARKERS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
+PUBLISHED_TOKENS = 151_665
+# The model was trained with exactly these texts, so they are part of the checkpoint format.
+THINKING = {
+    "text": "You should first think about the reasoning process in the mind and then provide the user with "
+    "the answer. \nThe reasoning process is enclosed within <think> </think> tags, i.e. <think> reasoning "
+    "process here </think> answer here",
+    "image": "You should first think about the planning process in the mind and then generate the image. "
+    "\nThe planning process is enclosed within <think> </think> tags, i.e. <think> planning process here "
+    "</think> image here",
+}
+
+
+class BagelTokenizer:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
+        if checkpoint.folder is None:
+            fillers = range(min(PUBLISHED_TOKENS, vocabulary) - len(MARKERS) - 256)
+            self._tokenizer = byte_spelling_tokenizer([*MARKERS, *(f"<{n}>" for n in fillers)])
+        else:
+            with checkpoint.reading("tokenizer.json"):
+                self._tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+        self.tokens = self._tokenizer.get_vocab_size()  # fewer than the head has rows
+        markers = [token for token in map(self._tokenizer.token_to_id, MARKERS) if token is not None]
+        if len(markers) < len(MARKERS) or self.tokens > vocabulary:
+            raise CheckpointError(
+                f"{checkpoint.name}: tokenizer.json must have {', '.join(MARKERS)}, "
+                f"and at most {vocabulary} tokens"
+            )
+        self.start, self.end, *self.picture_markers = markers
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def segment(self, text: str) -> list[int]:
+        return [self.start, *self.encode(text), self.end]
+
+    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
+        """The text that each token completes, and then any bytes left over."""
+        waiting: list[int] = []
+        for token in tokens:
+            waiting.append(token)
+            text = self._tokenizer.decode(waiting, skip_special_tokens=False)
+            if text.endswith("\N{REPLACEMENT CHARACTER}"):  # the next token may finish a character
+                yield ""
+            else:
+                waiting.clear()
+                yield text
+        yield self._tokenizer.decode(waiting, skip_special_tokens=False)

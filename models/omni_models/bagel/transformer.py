@@ -1,0 +1,140 @@
+"""Bagel's mixture of transformers. Latent patches take one expert, and all else the other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from omni_platforms.collectives import Group
+
+from ..context import Context
+from ..latents import PATCH
+from ..layers.embeddings import Grid, angles, table_rows, timestep_features
+from ..layers.joint_attention import JointAttention
+from ..layers.linear import ColumnLinear
+from ..layers.norm import RMSNorm
+from ..layers.packing import Packing, pack
+from ..tokens.cache import Cache
+from ..tokens.language_model import LanguageModel, Layer, Pending
+from .config import LATENT_CHANNELS, LATENT_GRID, LlmConfig, VitConfig
+from .vision import Vision
+
+LATENTS, MARKERS = 0, 1
+TIME_FEATURES = 256
+
+
+class Past(NamedTuple):
+    """What has been read: its slots in the cache, and the next position. A picture takes only one."""
+
+    slots: range = range(0)
+    position: int = 0
+
+    def plus(self, slots: int, positions: int) -> "Past":
+        return Past(range(self.slots.start, self.slots.stop + slots), self.position + positions)
+
+
+class Conditioning(NamedTuple):
+    """What stays the same over a picture's steps."""
+
+    places: Tensor  # each patch's row of the position table
+    markers: Tensor
+    packing: Packing
+
+
+def channels_first(patches: Tensor) -> Tensor:
+    """Inside a patch Bagel puts the channel last; the rest of omni_rt puts it first."""
+    return patches.unflatten(-1, (PATCH**2, -1)).mT.flatten(-2)
+
+
+def channels_last(patches: Tensor) -> Tensor:
+    return patches.unflatten(-1, (-1, PATCH**2)).mT.flatten(-2)
+
+
+class Transformer(nn.Module):
+    def __init__(self, llm: LlmConfig, vit: VitConfig, markers: Sequence[int], context: Context) -> None:
+        super().__init__()
+        self.context, self.markers, self.rope_base = context, markers, llm.rope_theta
+        config, width, patch_width = llm.language, llm.hidden_size, LATENT_CHANNELS * PATCH**2
+        self.language = LanguageModel(config, context)  # the understanding expert
+        self.generation: Any = nn.ModuleList(Layer(config, context) for _ in range(config.layers))
+        self.generation_norm = RMSNorm(width, config.eps)
+        self.vision = Vision(vit, width)
+        self.time_in = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
+        self.latent_positions = nn.Embedding(LATENT_GRID**2, width)
+        self.latents_in = nn.Linear(patch_width, width)
+        self.latents_out = ColumnLinear(width, patch_width, group=Group())
+
+    def angles(self, positions: Tensor) -> Tensor:
+        return angles(positions, self.language.config.head_dim, self.rope_base)
+
+    def times(self, sigmas: Sequence[float]) -> Tensor:
+        levels = torch.tensor(sigmas, dtype=torch.float32, device=self.context.device)
+        return self.time_in(timestep_features(levels, TIME_FEATURES).to(self.context.dtype))
+
+    def read_text(self, ids: Sequence[int], past: Past, cache: Cache) -> Past:
+        turns = self.angles(past.position + torch.arange(len(ids)))
+        self.language.prefill(self.language.embed(ids), turns, cache, past.slots)
+        return past.plus(len(ids), len(ids))
+
+    def read_pixels(self, pixels: Tensor, past: Past, cache: Cache) -> Past:
+        with self.context.platform.varying_shapes():
+            rows = torch.cat([self.language.embed(self.markers), self.vision(pixels)])
+        turns = self.angles(torch.full([len(rows)], past.position))
+        self.language.prefill(rows, turns, cache, past.slots, causal=False)
+        return past.plus(len(rows), 1)
+
+    def read_latents(self, latents: Tensor, grid: Grid, past: Past, cache: Cache) -> Past:
+        # The cache holds all of a tensor rank's heads, so Ulysses ranks each read the whole picture.
+        context = replace(self.context, groups=replace(self.context.groups, ulysses=Group()))
+        after = past.plus(len(latents) + len(self.markers), 1)
+        cache.reserve(after.slots.stop)
+        conditioning = self.condition([past], grid, context)
+        layers = self._layers(latents, conditioning, self.times([0])[0], cache.slots, context)
+        for cached, (_, kv) in zip(cache.slots, layers, strict=True):
+            cached[past.slots.stop : after.slots.stop] = kv[len(past.slots) : len(after.slots)]
+        return after
+
+    def condition(self, pasts: Sequence[Past], grid: Grid, context: Context) -> Conditioning:
+        """A branch for each past. All of a picture's tokens are at one position, so their order is free."""
+        turns = [self.angles(torch.tensor([past.position])) for past in pasts]
+        by_stream = [
+            [turn.expand(rows, -1) for turn in turns] for rows in (grid[0] * grid[1], len(self.markers))
+        ]
+        packing = pack(by_stream, [1, 1], context, [past.slots for past in pasts])
+        markers = self.language.embed(len(pasts) * [*self.markers])
+        markers = packing.streams[MARKERS].own(markers, context.groups.ulysses)
+        return Conditioning(table_rows(grid, LATENT_GRID).to(context.device), markers, packing)
+
+    def forward(self, latents: Tensor, conditioning: Conditioning, time: Tensor, cache: Tensor) -> Tensor:
+        """From `[patches, channels]`, the velocity after each past: `[branches, patches, channels]`."""
+        for stream, _ in self._layers(latents, conditioning, time, cache, self.context):
+            last = stream
+        velocity = self.context.groups.ulysses.gather(last.project(self.generation_norm, self.latents_out)[1])
+        velocity = velocity.flatten(0, 1)[: conditioning.packing.branches * len(latents)]
+        return channels_first(velocity).unflatten(0, (-1, len(latents)))
+
+    def _layers(
+        self, latents: Tensor, conditioning: Conditioning, time: Tensor, cache: Tensor, context: Context
+    ) -> Iterator[tuple[Pending, Tensor]]:
+        """After each layer: the patches' stream, and the keys and values that were attended to."""
+        (places, markers, packing), ulysses = conditioning, context.groups.ulysses
+        rows = (
+            self.latents_in(channels_last(latents).to(context.dtype)) + time + self.latent_positions(places)
+        )
+        streams = [
+            Pending(packing.streams[LATENTS].own(rows.repeat(packing.branches, 1), ulysses)),
+            Pending(markers),
+        ]
+        heads = self.language.config.attention_heads.share(context)
+        own_cache = cache.chunk(ulysses.size, dim=3)[ulysses.rank]
+        for *experts, cached in zip(self.generation, self.language.layers, own_cache, strict=True):
+            joint, summed = JointAttention(packing, heads, context, cached), []
+            for index, expert in enumerate(experts):
+                x, qkv = expert.before_attention(streams[index])
+                joint.write(index, qkv, expert.head_norm, pair_distance=heads.dim // 2)
+                summed.append(x)
+            joint.attend()
+            streams = [expert.after_attention(summed[i], joint.read(i)) for i, expert in enumerate(experts)]
+            yield streams[LATENTS], joint.kv

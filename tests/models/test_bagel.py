@@ -1,0 +1,260 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+import omni_rt
+from bagel_cases import CASES, CHECKPOINT, FOLDER, RECORDED, UNSHRUNK, assert_recorded_result, request_of
+from bagel_watch import check_case
+from omni_models.bagel import sizes
+from omni_models.bagel.transformer import Past, Transformer
+from omni_models.checkpoint.dummy import DummyCheckpoint
+from omni_models.context import Context, Groups
+from omni_models.registry import open_model, read_model
+from omni_models.tokens.decoder import Sampling
+from omni_platforms import platform_of
+from omni_platforms.collectives import Group
+from pictures import assert_same_picture, scene
+
+SMALL = {"prompt": "a bagel", "height": 32, "width": 48, "num_inference_steps": 4, "seed": 1}
+TEXT = {"prompt": "Tell me fact 5 about bread.", "output": "text"}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return open_model(str(CHECKPOINT))
+
+
+@pytest.fixture(scope="module")
+def pipeline(model):
+    return model.load(Context.on_host())
+
+
+@pytest.fixture(scope="module")
+def bagel():
+    with omni_rt.Engine(CHECKPOINT, device="cpu") as engine:
+        yield engine
+
+
+@pytest.fixture
+def small_sources(monkeypatch):
+    monkeypatch.setattr(sizes, "FOR_AUTOENCODER", sizes.Fit(80, 48, 16))
+    monkeypatch.setattr(sizes, "FOR_VISION", sizes.Fit(70, 28, 14))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_recorded_tensor(model, pipeline, name):
+    check_case(model, pipeline, CASES[name])
+
+
+def test_a_recorded_edit_on_triton(model, triton_device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(type(platform_of(triton_device)), "recorder", lambda self: None)
+    pipeline = model.load(Context(platform_of(triton_device), torch.float32, "triton"))
+    for name in CASES if triton_device.type != "cpu" else ["t2i_no_cfg"]:
+        check_case(model, pipeline, CASES[name])
+
+
+@pytest.mark.parametrize("name", UNSHRUNK)
+def test_from_the_seed_alone(name):
+    result = omni_rt.generate(**request_of(CASES[name]), model=CHECKPOINT, device="cpu")
+    assert_recorded_result(CASES[name], result)
+
+
+def test_the_defaults_are_the_authors(model):
+    def resolved(**options):
+        return model.resolve({"prompt": "x", "seed": 0} | options)[0]
+
+    for options, name in [({}, "t2i_defaults"), ({"image": [scene(640, 480)]}, "edit_text_channel")]:
+        extra_args = resolved(**options).extra_args
+        assert (
+            extra_args | {"cfg_interval": list(extra_args["cfg_interval"])}
+            == request_of(CASES[name])["extra_args"]
+        )
+    assert (resolved().height, resolved().num_inference_steps, resolved().guidance_scale) == (1024, 50, 4)
+    assert (resolved(output="text").sampling, resolved(output="text").max_tokens) == (Sampling(0), 999)
+    assert resolved(output="text", top_p=0.9).temperature == 0.3
+
+
+@pytest.mark.parametrize("sides", RECORDED["resize_width_height"], ids=lambda sides: str(sides["input"]))
+def test_source_sizes(sides):
+    assert list(sizes.FOR_AUTOENCODER.size(sides["input"])) == sides["A"]
+    assert list(sizes.FOR_VISION.size(sides["A"])) == sides["vit"]
+
+
+def test_text_comes_in_whole_characters(bagel, model):
+    reports = []
+    result = bagel.generate(**TEXT, temperature=5, max_tokens=60, seed=3, on_progress=reports.append)
+    assert "".join(report.text for report in reports) == result.text and len(reports) > 20
+    assert result.images == [] and "height" not in result.request
+    assert (
+        bagel.generate(**result.request).text
+        == result.text
+        != bagel.generate(**result.request | {"seed": 4}).text
+    )
+    tokens = model.tokenizer.encode("é猫a猫")[:-1]
+    assert list(model.tokenizer.pieces(tokens)) == [
+        "",
+        "é",
+        "",
+        "",
+        "猫",
+        "a",
+        "",
+        "",
+        "\N{REPLACEMENT CHARACTER}",
+    ]
+
+
+@torch.inference_mode()
+def test_ids_that_the_tokenizer_lacks_are_never_drawn(pipeline):
+    turns = pipeline.transformer.angles(torch.arange(200))
+    drawn = torch.cat(list(pipeline.decoder.generate([295], turns, Sampling(100), range(16))))
+    assert drawn.max() == 315 < pipeline.transformer.language.config.outputs - 1
+
+
+@pytest.mark.parametrize(
+    ("options", "branches"),
+    [
+        ({}, [2, 2, 2]),
+        ({"extra_args": {"cfg_interval": [0.7, 0.9]}}, [1, 2, 1]),
+        ({"extra_args": {"cfg_img_scale": 2}}, [2, 2, 2]),  # with no picture to leave out, two pasts are one
+        ({"extra_args": {"cfg_img_scale": 2, "think": True}, "max_tokens": 2}, [3, 3, 3]),
+        ({"image": scene(64, 64)}, [3, 3, 3]),
+        ({"image": scene(64, 64), "extra_args": {"cfg_img_scale": 1}}, [2, 2, 2]),
+        ({"image": scene(64, 64), "guidance_scale": 1}, [1, 1, 1]),
+    ],
+)
+def test_only_branches_that_matter_run(bagel, small_sources, monkeypatch, options, branches):
+    ran, forward = [], Transformer.forward
+    monkeypatch.setattr(
+        Transformer, "forward", lambda *a, **k: ran.append(a[2].packing.branches) or forward(*a, **k)
+    )
+    assert bagel.generate(**SMALL | options).images[0].size == (48, 32)
+    assert ran == branches
+
+
+def test_picture_i_has_seed_plus_i(bagel, small_sources):
+    for options in (
+        {},
+        {"image": scene(64, 64)},
+        {"extra_args": {"think": True}, "temperature": 1, "max_tokens": 5},
+    ):
+        both = bagel.generate(**SMALL | options, num_images_per_prompt=2)
+        second = bagel.generate(**SMALL | options | {"seed": 2})
+        assert_same_picture(both.images[1], second.images[0])
+        assert (both.text or "").endswith(second.text or "")
+
+
+def test_a_mask_keeps_all_outside_it(bagel, small_sources):
+    source, mask = scene(100, 70), Image.new("L", (100, 70))
+    mask.paste(255, (0, 0, 50, 70))
+    picture = bagel.generate("x", image=source, mask_image=mask, num_inference_steps=3).images[0]
+    kept = [picture.crop(half) == source.crop(half) for half in [(0, 0, 50, 70), (50, 0, 100, 70)]]
+    assert kept == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"width": 1040}, "width must be from 16 to 1024"),
+        ({"num_inference_steps": 1}, "at least 2"),
+        ({"negative_prompt": "blurry"}, "takes no negative_prompt"),
+        ({"max_tokens": 5}, "max_tokens has no effect .* unless it thinks"),
+        ({"output": "text", "height": 64}, "height has no effect .* output is text"),
+        ({"output": "text", "extra_args": {"cfg_img_scale": 2}}, "unknown extra_args key 'cfg_img_scale'"),
+        ({"extra_args": {"timestep_shift": 3}}, "choose from .*flow_shift"),
+        ({"extra_args": {"think": "yes"}}, "extra_args.think"),
+        ({"extra_args": {"cfg_interval": [1, 0]}}, "low, high"),
+        ({"extra_args": {"cfg_renorm_type": "local"}}, "cfg_renorm_type"),
+        ({"prompt": "7" * 8193}, "the limit is 8192"),
+        ({"output": "video"}, "output"),
+    ],
+)
+def test_refusals(bagel, options, message):
+    with pytest.raises(omni_rt.RequestError, match=message):
+        bagel.submit(**{"prompt": "x"} | options)
+
+
+def test_an_idle_image_scale_gets_a_note(bagel):
+    with pytest.warns(UserWarning, match="cfg_img_scale has no effect"):
+        bagel.generate(**SMALL, guidance_scale=1, extra_args={"cfg_img_scale": 2})
+
+
+def test_names_shapes_and_shares_at_the_real_size():
+    model = open_model("ByteDance-Seed/BAGEL-7B-MoT", dummy=True)
+    _, *rows = (line.split("\t") for line in (FOLDER / "tensors.tsv").read_text().splitlines())
+    published = {(file, name): tuple(map(int, shape.split(","))) for file, name, _, shape in rows}
+    components = model.build(Context.on_host())[1]
+    assert {
+        (c.folder, name): shape for c in components for name, shape in c.stored_shapes().items()
+    } == published
+
+    whole = sum(
+        math.prod(shape) for (_, name), shape in published.items() if name.startswith("language_model.")
+    )
+    for rank in (0, 1):
+        group = Group(rank, 2)
+        part = model.build(replace(Context.on_host(), groups=Groups(tensor=group, everyone=group)))[1][0]
+        held = {path for path, stored, _ in part.pieces() if stored.startswith("language_model.")}
+        assert 0.5 <= sum(part.module.get_parameter(path).numel() for path in held) / whole <= 0.52
+
+
+@pytest.fixture(scope="module")
+def awkward():
+    """The published model's 7 query heads a key head, and its vision heads of 72."""
+    llm = {"vocab_size": 300, "num_hidden_layers": 2, "hidden_size": 224, "intermediate_size": 64}
+    vit = {"num_hidden_layers": 2, "hidden_size": 144, "intermediate_size": 32, "num_attention_heads": 2}
+    heads = {"num_attention_heads": 14, "num_key_value_heads": 2}
+    return read_model(DummyCheckpoint("awkward", {"llm_config.json": llm | heads, "vit_config.json": vit}))
+
+
+def load_transformer(model, device, backend):
+    from omni_bench.families import family_of
+
+    return family_of(model).load_ours("ema.safetensors", Context(platform_of(device), torch.float32, backend))
+
+
+@torch.no_grad()
+def test_seven_query_heads_a_key_head(awkward, triton_device):
+    """The understanding expert is a Qwen3 with biases, so transformers can stand as the reference."""
+    ours = load_transformer(awkward, triton_device, "triton")
+    config = Qwen3Config(
+        **vars(awkward.llm_config), head_dim=16, attention_bias=True, tie_word_embeddings=False
+    )
+    theirs = Qwen3ForCausalLM(config).to(triton_device)
+    stored = awkward.checkpoint.tensors(
+        "", {f"language_model.{n}": x.shape for n, x in theirs.named_parameters()}
+    )
+    for name, parameter in theirs.named_parameters():
+        parameter.copy_(
+            stored.read(f"language_model.{name}", (...,), triton_device) * ("o_proj.bias" not in name)
+        )
+    ids = torch.arange(20, 45, device=triton_device)
+
+    with ours.language.caches.lend() as cache:
+        past = ours.read_text(ids[5:-1].tolist(), ours.read_text(ids[:5].tolist(), Past(), cache), cache)
+        slots = torch.tensor([[0], [past.position]], device=triton_device)
+        logits = ours.language(ids[-1:], ours.language.rotation(ours.angles(slots[1])), *slots, cache.slots)
+
+    torch.testing.assert_close(logits[0], theirs(ids[None]).logits[0, -1], atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_vision_heads_of_72(awkward, triton_device):
+    vision = load_transformer(awkward, triton_device, "sdpa").vision
+    (layer,), x = (
+        vision.encoder.layers,
+        torch.randn(15, 144, generator=torch.manual_seed(0)).to(triton_device),
+    )
+    attention, normed = layer.self_attn, layer.layer_norm1(x)
+    q, k, v = (
+        linear(normed).view(15, 2, 72).transpose(0, 1)
+        for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
+    attended = x + attention.out_proj(((q @ k.mT / 72**0.5).softmax(2) @ v).transpose(0, 1).flatten(1))
+    hidden = torch.nn.functional.gelu(layer.mlp.fc1(layer.layer_norm2(attended)), approximate="tanh")
+    torch.testing.assert_close(vision.encoder(x[None]).last_hidden_state[0], attended + layer.mlp.fc2(hidden))

@@ -1,0 +1,75 @@
+"""Bagel's recorded cases on several ranks."""
+
+from pathlib import Path
+
+import pytest
+
+import omni_rt
+from bagel_cases import CASES, CHECKPOINT, UNSHRUNK, assert_recorded_result, request_of
+from omni_platforms.collectives import HOST_LOOPBACK
+from processes import program
+
+SHRUNK = [name for name in CASES if name not in UNSHRUNK]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "names"),
+    [
+        ({"tensor_parallel_size": 2}, UNSHRUNK),
+        ({"tensor_parallel_size": 4}, UNSHRUNK),
+        ({"ulysses_degree": 2, "cfg_parallel_size": 2}, ["t2i_channel_floor", "think_t2i"]),
+    ],
+    ids=["tensor 2", "tensor 4", "ulysses 2, guidance 2"],
+)
+def test_from_the_seed_alone(sizes, names):
+    with omni_rt.Engine(CHECKPOINT, device="cpu", **sizes) as engine:
+        for name in names:
+            reports = []
+            result = engine.generate(**request_of(CASES[name]), on_progress=reports.append)
+            assert_recorded_result(CASES[name], result)
+            assert "".join(report.text for report in reports) == (result.text or "")
+
+
+def test_every_tensor_of_the_shrunk_cases(tmp_path):
+    """A worker cannot be told to shrink its sources, so these ranks run the pipeline themselves."""
+    source = f"""
+        import sys
+        from dataclasses import replace
+        from functools import partial
+
+        import torch.distributed as dist
+
+        sys.path.append({str(Path(__file__).parents[1])!r})
+        from bagel_cases import CASES, CHECKPOINT
+        from bagel_watch import check_case
+        from omni_models.context import Context, Groups, Layout
+        from omni_models.registry import open_model
+        from omni_platforms.collectives import DistributedGroup, Group
+
+        dist.init_process_group("gloo")
+        model, join = open_model(str(CHECKPOINT)), partial(DistributedGroup, backend="gloo")
+        pairs = join([[0, 1], [2, 3]])
+        layouts = [Layout(tensor=4), Layout(tensor=2, ulysses=2), Layout(ulysses=2, guidance=2)]
+        for groups in [Groups(pairs, everyone=pairs), *(Groups.connect(layout, join) for layout in layouts)]:
+            pipeline = model.load(replace(Context.on_host(), groups=groups))
+            for name in {SHRUNK!r}:
+                check_case(model, pipeline, CASES[name])
+        print("checked")
+    """
+    launcher = "-m torch.distributed.run --nproc-per-node 4 --rdzv-backend c10d"
+    launcher += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    with program(tmp_path, source, *launcher.split(), **HOST_LOOPBACK, OMP_NUM_THREADS="1") as ranks:
+        out, errors = ranks.communicate(timeout=300)
+    assert out.count("checked") == 4, errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [{}, {"tensor_parallel_size": 2}, {"ulysses_degree": 2}], ids=str)
+def test_replayed_on_a_card(sizes, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
+    with omni_rt.Engine(
+        CHECKPOINT, device="cuda:0,cuda:0" if sizes else "cuda", dtype="float32", **sizes
+    ) as engine:
+        for name in 2 * ["think_t2i", "t2i_channel_floor", "edit_real_transforms", "text_only"]:
+            assert_recorded_result(CASES[name], engine.generate(**request_of(CASES[name])))
