@@ -207,7 +207,8 @@ class Model(ABC):
             )
         sources, mask = options.get("image", ()), options.get("mask_image")
         self._check_sources(sources, mask)
-        chosen, notes = {"seed": secrets.randbelow(2**32), **token_defaults, **options}, []
+        chosen = {"seed": secrets.randbelow(2**32), **token_defaults, **options}
+        notes: list[str] = []
         if output == "image":
             size, notes = self._size_from_sources(options) if sources else ({}, [])
             chosen = {**self.defaults, **self.card.defaults, **size, **chosen}

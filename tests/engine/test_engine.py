@@ -22,6 +22,7 @@ def test_a_result_says_how_to_repeat_it(engine):
         "negative_prompt": " ",
         "guidance_scale": 4.0,
         "num_images_per_prompt": 1,
+        "output": "image",
         "extra_args": {},
         "seed": result.seed,
     }

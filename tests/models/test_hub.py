@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 import omni_rt
+from bagel_cases import CHECKPOINT
 from pictures import assert_same_picture
 from tiny_checkpoint import SMALL
 
@@ -59,13 +60,15 @@ def etag(data):
     return hashlib.sha1(data).hexdigest()
 
 
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.fetched = set()
-    server.files = {
-        str(path.relative_to(tiny)): path.read_bytes() for path in tiny.rglob("*") if path.is_file()
-    }
+    server.files = files_of(tiny)
     server.files |= {"banner.png": b"1", "transformer/diffusion_pytorch_model.fp16.safetensors": b"2"}
     threading.Thread(target=server.serve_forever, daemon=True).start()
     local = partial(
@@ -91,6 +94,13 @@ def test_only_needed_files_are_fetched_and_then_serve_offline(hub, engine):
     hub.server_close()
     with omni_rt.Engine("team/tiny", device="cpu") as cached:
         assert cached.generate("x", **SMALL).images
+
+
+@pytest.mark.parametrize("family", ["glm", "editor", "bagel"])
+def test_each_family_fetches_all_it_needs(hub, family, tiny_glm, tiny_editors):
+    hub.files = files_of({"glm": tiny_glm, "editor": tiny_editors["2511"], "bagel": CHECKPOINT}[family])
+    with omni_rt.Engine("team/tiny", device="cpu"):
+        assert {name for name in hub.files if name.endswith(".safetensors")} <= hub.fetched
 
 
 def test_a_bad_request_fetches_no_weights(hub):
