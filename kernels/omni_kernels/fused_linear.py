@@ -17,6 +17,7 @@ from .swiglu import reference as swiglu_reference
 from .swiglu import swiglu
 
 MOST_ROWS = 16
+MOST_NORMED_ROWS = 8  # in a program, or registers spill; its neighbour then finds the weights in the cache
 
 
 def reference(
@@ -57,8 +58,8 @@ def _kernel(
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
 ) -> None:
-    rows = tl.arange(0, ROWS)[:, None]
-    lines = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
+    rows, tile = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    lines = tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     wanted = lines < OUTPUTS * (1 + GATED)
     if GATED:  # each gate beside its own up
         lines = lines % 2 * OUTPUTS + lines // 2
@@ -83,7 +84,7 @@ def _kernel(
             if update_weight_ptr is not None:
                 update *= update_scale * tl.load(update_weight_ptr + columns, columns < INPUTS, other=0.0)
             x = (x.to(tl.float32) + update).to(x.dtype)
-            tl.store(residual_ptr + places, x, inside & (tl.program_id(0) == 0))
+            tl.store(residual_ptr + places, x, inside & (tile == 0))
         if norm_ptr is not None:
             wide = x.to(tl.float32)
             squares += wide * wide
@@ -98,7 +99,7 @@ def _kernel(
     if GATED:
         gate, up = tl.split(total.reshape(ROWS, BLOCK_OUT // 2, 2))
         total = gate * tl.sigmoid(gate) * up
-    outputs = tl.program_id(0) * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    outputs = tile * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
     tl.store(out_ptr + rows * OUTPUTS + outputs, total, (rows < row_count) & (outputs < OUTPUTS))
 
 
@@ -134,15 +135,16 @@ def fused_linear(
     residual = x if update is None else x.new_empty(x.shape)
     out = x.new_empty(len(x), len(weight) // (1 + gated))
     tiles = platform_of(x.device).matvec_tiles(len(weight), x.dtype)
+    rows = min(next_power_of_2(len(x)), MOST_ROWS if norm is None else MOST_NORMED_ROWS)
     with on_device_of(x):
-        _kernel[(-(-len(weight) // tiles.rows),)](
+        _kernel[(-(-len(x) // rows), -(-len(weight) // tiles.rows))](
             *(None if t is None else t.contiguous() for t in (x, weight, bias, norm, update, update_weight)),
             *(residual, out, len(x), eps),
             INPUTS=x.shape[1],
             OUTPUTS=out.shape[1],
             GATED=gated,
             WIDE=multiplies_wide(x),
-            ROWS=next_power_of_2(len(x)),
+            ROWS=rows,
             BLOCK_OUT=tiles.rows,
             BLOCK_IN=tiles.columns,
             num_warps=tiles.warps,

@@ -116,13 +116,14 @@ def load(checkpoint: Checkpoint, components: Sequence[Component], context: Conte
     size = count_parameters(components) * context.dtype.itemsize
     require_room(checkpoint, size, context.device, context.platform.free_memory())  # before any download
     opened = [open_checked(checkpoint, component) for component in components]
+    for component in components:  # all before any copying, or weights would pin the blocks of its temporaries
+        _allocate(component.module, context)
     console = Console(stderr=True)
     hidden = context.groups.everyone.rank > 0 or not (console.is_terminal or console.is_jupyter)
     columns = ("loading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
         task = bar.add_task("", total=size)
         for component, tensors in zip(components, opened, strict=True):
-            _allocate(component.module, context)
             spelling = {component.canonical(name): name for name in tensors.shapes}
             copies = [
                 (component.module.get_parameter(path)[piece.target], tensors, spelling[stored], piece.source)

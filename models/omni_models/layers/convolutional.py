@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, product
 
 import torch
 import torch.nn.functional as F
@@ -51,11 +51,20 @@ class Halving(Conv):
 
 
 class Doubling(Conv):
-    """Repeats each pixel 2x2, then convolves. Summing the taps that meet one pixel spares that large map."""
+    """Repeats each pixel 2x2, then convolves.
+
+    Summing the taps that meet one pixel leaves a 2x2 kernel for each corner, and spares the repeated map.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
-        taps = F.avg_pool2d(self.weight, 2, stride=1, padding=1, divisor_override=1).flip(2, 3)
-        return F.conv_transpose2d(x, taps.transpose(0, 1), self.bias, stride=2, padding=1)
+        taps = F.avg_pool2d(self.weight, 2, stride=1, padding=1, divisor_override=1)
+        height, width = x.shape[2:]
+        out = x.new_empty(1, 2 * height, 2 * width, len(taps)).permute(0, 3, 1, 2)
+        for row, column in product((0, 1), repeat=2):  # a transposed convolution would not repeat bit for bit
+            corner = F.conv2d(x, taps[..., row::2, column::2], padding=1)[..., row:, column:]
+            torch.add(corner[..., :height, :width], self.bias[:, None, None], out=out[..., row::2, column::2])
+            del corner
+        return out
 
 
 class GroupNorm(nn.Module):
