@@ -1,6 +1,7 @@
 """The `omni-rt` command."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,7 +36,7 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[Progress], None]]:
 
     def show(progress: Progress) -> None:
         bar.start()  # only now, when loading has finished with the terminal
-        if progress.step == 1:
+        if progress.step == 1 or progress.stage != bar.tasks[0].description:
             bar.reset(task, description=progress.stage, total=progress.total)
         bar.update(task, completed=progress.step)
 
@@ -47,7 +48,8 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[Progress], None]]:
 
 
 def _print_text(progress: Progress) -> None:
-    print(progress.text, end="", flush=True)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(progress.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
 @app.command()
@@ -65,6 +67,8 @@ def generate(
 ) -> None:
     """Make or edit pictures, or answer in text."""
     options = {} if config is None else read_config(config)
+    if isinstance(options.get("extra_args"), dict) and isinstance(flags["extra_args"], dict):
+        flags["extra_args"] = options["extra_args"] | flags["extra_args"]
     flags |= {"model": model, "file": file}
     options |= {name: value for name, value in flags.items() if value is not None}
     model_name = options.pop("model", "demo")

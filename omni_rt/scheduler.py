@@ -14,7 +14,7 @@ from .results import Progress, Result
 from .runners import Broken, Runner
 
 if TYPE_CHECKING:
-    from omni_models.model import Request
+    from omni_models.request import Request
 
 
 class _Entry(NamedTuple):

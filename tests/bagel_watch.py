@@ -92,4 +92,6 @@ def check_case(model, pipeline, case):
         if "noise" not in name and name != "image":  # noise is drawn again from the seed
             tolerance = 1e-6 if "pixels" in name else 5e-4
             torch.testing.assert_close(*as_stored(case, name, got[name]), atol=tolerance, rtol=0, msg=name)
+    read = case["expected"].get("decode_start") or case["expected"]["contexts"]["full"]
+    assert output.usage["prompt_tokens"] == read["length"]
     assert_recorded_result(case, output)

@@ -31,7 +31,7 @@ def _ms_a_pass(request: Row, step: GuidedStep, levels: int) -> float:
 def _ms_a_token(options: dict[str, Any], tokens: int) -> float:
     omni_rt.generate("7" * PROMPT_DIGITS, **options, output="text", max_tokens=2)
     result = omni_rt.generate("7" * (PROMPT_DIGITS + 1), **options, output="text", max_tokens=tokens)
-    return 1e3 * result.stage_durations["text"] / max(result.usage["completion_tokens"], 1)
+    return 1e3 * result.stage_durations["text"] / result.usage["completion_tokens"]
 
 
 def run(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .latents import Autoencoder, draw_noise, require_finite
 from .masking import feather, paste_inside, touched_cells
-from .model import Request, Step
+from .request import Request, Step
 
 Modulation = TypeVar("Modulation")
 

@@ -45,7 +45,9 @@ def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
 
 
 def read_model(checkpoint: Checkpoint) -> Model:
-    is_bagel = not checkpoint.has("model_index.json") and any(map(checkpoint.has, bagel.CONFIGS))
+    is_bagel = any(map(checkpoint.has, bagel.CONFIGS))
+    if not is_bagel and not checkpoint.has("model_index.json"):
+        raise CheckpointError(f"{checkpoint.name} has no model_index.json, nor Bagel's llm_config.json")
     family = "Bagel" if is_bagel else checkpoint.read_json("model_index.json").get("_class_name")
     if not isinstance(family, str) or family not in FAMILIES:
         raise CheckpointError(f"{checkpoint.name} is a {family}; omni_rt runs {', '.join(FAMILIES)}")

@@ -9,7 +9,7 @@ from omni_models.errors import EngineError
 from ..results import Progress, Result
 
 if TYPE_CHECKING:
-    from omni_models.model import Request
+    from omni_models.request import Request
 
 
 class Broken(EngineError):

@@ -12,7 +12,7 @@ from PIL.Image import Image
 
 from omni_models.context import Context, Groups
 from omni_models.errors import CheckpointError, EngineError, NonFiniteError, RequestError
-from omni_models.model import Request
+from omni_models.request import Request
 from omni_platforms import platform_of
 from omni_platforms.collectives import DistributedGroup, choose_collective_backend
 

@@ -16,7 +16,7 @@ from PIL.Image import Image
 
 from omni_models.context import Layout
 from omni_models.errors import EngineError, RequestError
-from omni_models.model import Request
+from omni_models.request import Request
 from omni_platforms import platform_of
 from omni_platforms.collectives import HOST_BACKEND, HOST_LOOPBACK, DistributedGroup
 

@@ -64,7 +64,7 @@ class Worker:
         send(self._connection, "ready", attention_backend=self._runner.attention_backend)
 
     def _start(self, message: Message) -> None:
-        from omni_models.model import Request
+        from omni_models.request import Request
 
         self._steps = self._runner.run(Request(**message["request"]))
         self._step(message)

@@ -53,6 +53,14 @@ def test_an_edit_of_two_pictures_inside_a_mask(run, tiny_glm):
         assert edited.tobytes() != source.tobytes() and json.loads(edited.text["omni_rt"])["top_p"] == 0.75
 
 
+def test_extra_args_of_a_flag_join_those_of_the_file(run, tmp_path):
+    (tmp_path / "c.yaml").write_text("extra_args: {think: true, flow_shift: 1}\nmax_tokens: 2")
+    flags = ["--config", "c.yaml", "--extra-args", "{flow_shift: 2}", *SMALL_FLAGS]
+    assert run("generate", "x", "--model", CHECKPOINT, "-o", "a.png", *flags)[0] == 0
+    with Image.open("a.png") as image:
+        assert json.loads(image.text["omni_rt"])["extra_args"].items() >= {("think", True), ("flow_shift", 2)}
+
+
 def test_an_input_is_never_overwritten_and_an_old_output_keeps_its_mode(run, tiny_glm, tmp_path):
     for name in ("photo.png", "old.png"):
         scene(64, 64).save(name)

@@ -1,4 +1,6 @@
+import json
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -10,11 +12,11 @@ import omni_rt
 from bagel_cases import CASES, CHECKPOINT, FOLDER, RECORDED, UNSHRUNK, assert_recorded_result, request_of
 from bagel_watch import check_case
 from omni_models.bagel import sizes
-from omni_models.bagel.transformer import Past, Transformer
+from omni_models.bagel.transformer import Past, Transformer, channels_last
 from omni_models.checkpoint.dummy import DummyCheckpoint
 from omni_models.context import Context, Groups
 from omni_models.registry import open_model, read_model
-from omni_models.tokens.decoder import Sampling
+from omni_models.tokens.decoder import Sampling, TokenDecoder
 from omni_platforms import platform_of
 from omni_platforms.collectives import Group
 from pictures import assert_same_picture, scene
@@ -121,6 +123,7 @@ def test_ids_that_the_tokenizer_lacks_are_never_drawn(pipeline):
     [
         ({}, [2, 2, 2]),
         ({"extra_args": {"cfg_interval": [0.7, 0.9]}}, [1, 2, 1]),
+        ({"extra_args": {"cfg_interval": [0.75, 1]}, "num_inference_steps": 3}, [2, 1]),
         ({"extra_args": {"cfg_img_scale": 2}}, [2, 2, 2]),  # with no picture to leave out, two pasts are one
         ({"extra_args": {"cfg_img_scale": 2, "think": True}, "max_tokens": 2}, [3, 3, 3]),
         ({"image": scene(64, 64)}, [3, 3, 3]),
@@ -143,7 +146,9 @@ def test_picture_i_has_seed_plus_i(bagel, small_sources):
         {"image": scene(64, 64)},
         {"extra_args": {"think": True}, "temperature": 1, "max_tokens": 5},
     ):
-        both = bagel.generate(**SMALL | options, num_images_per_prompt=2)
+        reports = []
+        both = bagel.generate(**SMALL | options, num_images_per_prompt=2, on_progress=reports.append)
+        assert "".join(report.text for report in reports) == (both.text or "")
         second = bagel.generate(**SMALL | options | {"seed": 2})
         assert_same_picture(both.images[1], second.images[0])
         assert (both.text or "").endswith(second.text or "")
@@ -163,14 +168,16 @@ def test_a_mask_keeps_all_outside_it(bagel, small_sources):
         ({"width": 1040}, "width must be from 16 to 1024"),
         ({"num_inference_steps": 1}, "at least 2"),
         ({"negative_prompt": "blurry"}, "takes no negative_prompt"),
-        ({"max_tokens": 5}, "max_tokens has no effect .* unless it thinks"),
+        ({"max_tokens": 5}, "max_tokens has no effect .* without extra_args"),
         ({"output": "text", "height": 64}, "height has no effect .* output is text"),
-        ({"output": "text", "extra_args": {"cfg_img_scale": 2}}, "unknown extra_args key 'cfg_img_scale'"),
+        ({"output": "text", "extra_args": {"cfg_img_scale": 2}}, "'cfg_img_scale' has no effect"),
         ({"extra_args": {"timestep_shift": 3}}, "choose from .*flow_shift"),
         ({"extra_args": {"think": "yes"}}, "extra_args.think"),
         ({"extra_args": {"cfg_interval": [1, 0]}}, "low, high"),
         ({"extra_args": {"cfg_renorm_type": "local"}}, "cfg_renorm_type"),
         ({"prompt": "7" * 8193}, "the limit is 8192"),
+        ({"extra_args": {"thinking": True}, "max_tokens": 4}, "did you mean 'think'"),
+        ({"image": scene(640, 480), "height": 1024}, "shape makes its width 1376"),
         ({"output": "video"}, "output"),
     ],
 )
@@ -179,9 +186,65 @@ def test_refusals(bagel, options, message):
         bagel.submit(**{"prompt": "x"} | options)
 
 
-def test_an_idle_image_scale_gets_a_note(bagel):
-    with pytest.warns(UserWarning, match="cfg_img_scale has no effect"):
-        bagel.generate(**SMALL, guidance_scale=1, extra_args={"cfg_img_scale": 2})
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ({"guidance_scale": 1, "extra_args": {"cfg_img_scale": 3}}, "cfg_img_scale has no effect"),
+        ({"extra_args": {"cfg_interval": [0.5, 0.5]}}, "no guidance"),
+    ],
+)
+def test_idle_guidance_gets_a_note(model, options, note):
+    assert note in model.resolve({"prompt": "x"} | options)[1][0]
+    unguided_edit, _ = model.resolve({"prompt": "x", "image": [scene(9, 9)], "guidance_scale": 1})
+    assert model.resolve(unguided_edit.options())[1] == []
+
+
+def test_a_thought_may_outgrow_the_cache_which_is_then_kept(bagel, monkeypatch):
+    request = TEXT | {"temperature": 5, "max_tokens": 60, "seed": 3}
+    expected = bagel.generate(**request).text
+    monkeypatch.setattr("omni_models.tokens.cache.SLOT_BUCKET", 8)
+    caches, decode = [], TokenDecoder.decode
+    monkeypatch.setattr(TokenDecoder, "decode", lambda *given: caches.append(given[1]) or decode(*given))
+    with omni_rt.Engine(CHECKPOINT, device="cpu") as engine:
+        assert engine.generate(**request).text == expected
+        with pytest.raises(ZeroDivisionError):
+            engine.generate(**request, on_progress=lambda progress: 1 / (progress.step - 2))
+        engine.generate(**request)
+    assert caches[0] is caches[1] is caches[2]
+
+
+def test_a_start_marker_ends_the_text_and_non_finite_logits_raise(bagel, monkeypatch):
+    drawn = iter([64, 295, 64, 64, -1, -1])
+    monkeypatch.setattr("omni_models.tokens.decoder.sample", lambda *_: torch.tensor([next(drawn)]))
+    result = bagel.generate(**TEXT)
+    assert (result.text, result.finish_reason) == ("a", "stop")
+    with pytest.raises(omni_rt.EngineError, match="logits hold NaN"):
+        bagel.generate(**TEXT)
+
+
+def test_the_repetition_penalty_knows_the_prompt(bagel, model, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "omni_models.tokens.decoder.sample", lambda *given: seen.append(given[3]) or torch.tensor([296])
+    )
+    bagel.generate("a", output="text")
+    assert seen[0][0].nonzero().flatten().tolist() == [*model.tokenizer.encode("a"), model.tokenizer.start]
+
+
+def test_the_layouts_that_fit():
+    fitting = {tuple(layout) for layout in open_model("ByteDance-Seed/BAGEL-7B-MoT", dummy=True).layouts(12)}
+    splits = [(1, 1), (2, 1), (4, 1), (1, 2), (1, 4), (2, 2)]
+    assert fitting == {(*split, guidance) for split in splits for guidance in (1, 2, 3)}
+
+
+def test_a_tokenizer_is_not_allowed_to_cut_and_must_have_the_markers(model, tmp_path):
+    path = shutil.copytree(CHECKPOINT, tmp_path / "copy") / "tokenizer.json"
+    cutting = {"truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | cutting))
+    assert open_model(str(path.parent)).tokenizer.encode("7" * 9) == model.tokenizer.encode("7" * 9)
+    path.write_text(path.read_text().replace("vision_end", "vision_stop"))
+    with pytest.raises(omni_rt.CheckpointError, match="tokenizer.json must have"):
+        open_model(str(path.parent))
 
 
 def test_names_shapes_and_shares_at_the_real_size():
@@ -190,7 +253,7 @@ def test_names_shapes_and_shares_at_the_real_size():
     published = {(file, name): tuple(map(int, shape.split(","))) for file, name, _, shape in rows}
     components = model.build(Context.on_host())[1]
     assert {
-        (c.folder, name): shape for c in components for name, shape in c.stored_shapes().items()
+        (c.place, name): shape for c in components for name, shape in c.stored_shapes().items()
     } == published
 
     whole = sum(
@@ -240,21 +303,36 @@ def test_seven_query_heads_a_key_head(awkward, triton_device):
         slots = torch.tensor([[0], [past.position]], device=triton_device)
         logits = ours.language(ids[-1:], ours.language.rotation(ours.angles(slots[1])), *slots, cache.slots)
 
-    torch.testing.assert_close(logits[0], theirs(ids[None]).logits[0, -1], atol=1e-4, rtol=0)
+        expected = theirs(ids[None])
+        torch.testing.assert_close(logits[0], expected.logits[0, -1], atol=1e-4, rtol=0)
+
+        # With one set of weights for both experts, a picture is just more tokens, at one position.
+        ours.generation, ours.generation_norm, latents = (
+            ours.language.layers,
+            ours.language.norm,
+            torch.ones(6, 64).to(logits),
+        )
+        conditioning, time = ours.condition([past], (2, 3), ours.context), ours.times([0.5])[0]
+        velocity = ours(latents, conditioning, time, cache.slots)[0]
+    patches = ours.latents_in(latents) + time + ours.latent_positions(conditioning.places)
+    rows = torch.cat([theirs.model.embed_tokens(ids[:-1]), conditioning.markers, patches])[None]
+    positions = torch.arange(32, device=triton_device).clamp(max=past.position)
+    visible = (positions[:, None] >= positions)[None, None]
+    states = theirs.model(inputs_embeds=rows, position_ids=positions[None], attention_mask=visible)[0]
+    torch.testing.assert_close(channels_last(velocity), ours.latents_out(states[0, -6:]), atol=1e-4, rtol=0)
 
 
 @torch.no_grad()
 def test_vision_heads_of_72(awkward, triton_device):
     vision = load_transformer(awkward, triton_device, "sdpa").vision
-    (layer,), x = (
-        vision.encoder.layers,
-        torch.randn(15, 144, generator=torch.manual_seed(0)).to(triton_device),
-    )
+    pixels = torch.randn(3, 42, 70, generator=torch.manual_seed(0)).to(triton_device)
+    patches = pixels.view(3, 3, 14, 5, 14).permute(1, 3, 2, 4, 0).reshape(15, -1)
+    places = [70 * row + column for row in range(3) for column in range(5)]
+    (layer,), x = vision.encoder.layers, vision.patches_in(patches) + vision.positions.weight[places]
     attention, normed = layer.self_attn, layer.layer_norm1(x)
-    q, k, v = (
-        linear(normed).view(15, 2, 72).transpose(0, 1)
-        for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
-    attended = x + attention.out_proj(((q @ k.mT / 72**0.5).softmax(2) @ v).transpose(0, 1).flatten(1))
-    hidden = torch.nn.functional.gelu(layer.mlp.fc1(layer.layer_norm2(attended)), approximate="tanh")
-    torch.testing.assert_close(vision.encoder(x[None]).last_hidden_state[0], attended + layer.mlp.fc2(hidden))
+    linears = attention.q_proj, attention.k_proj, attention.v_proj
+    q, k, v = (linear(normed).view(15, 2, 72).transpose(0, 1) for linear in linears)
+    x = x + attention.out_proj(((q @ k.mT / 72**0.5).softmax(2) @ v).transpose(0, 1).flatten(1))
+    x = x + layer.mlp.fc2(torch.nn.functional.gelu(layer.mlp.fc1(layer.layer_norm2(x)), approximate="tanh"))
+    expected = vision.connector(vision.norm(x)) + vision.language_positions.weight[places]
+    torch.testing.assert_close(vision(pixels), expected)

@@ -187,7 +187,7 @@ def test_names_and_shapes_at_the_real_size(published):
     kinds = (GlmImageForConditionalGeneration, T5EncoderModel, GlmImageTransformer2DModel, AutoencoderKL)
     counts = []
     for component, kind in zip(published.build(Context.on_host())[1], kinds, strict=True):
-        theirs = peer.stored_shapes(peer.empty_part(kind, published.checkpoint, component.folder))
+        theirs = peer.stored_shapes(peer.empty_part(kind, published.checkpoint, component.place))
         theirs.pop("encoder.embed_tokens.weight", None)  # stored only as shared.weight
         assert component.stored_shapes() == theirs
         counts.append(sum(map(math.prod, theirs.values())))

@@ -19,7 +19,7 @@ def as_rank(rank, size):
 
 def held(model, context):
     _, components = model.build(context)
-    return {part.folder: sum(weight.numel() for weight in part.module.parameters()) for part in components}
+    return {part.place: sum(weight.numel() for weight in part.module.parameters()) for part in components}
 
 
 @pytest.mark.parametrize(("size", "denoiser", "encoder"), [(2, 0.52, 0.54), (4, 0.26, 0.31), (8, 0.13, 0.18)])

@@ -56,6 +56,10 @@ class VitConfig:
     image_size: Literal[980] = 980
     patch_size: Literal[14] = 14
 
+    def __post_init__(self) -> None:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("num_attention_heads must divide hidden_size")
+
 
 @dataclass(frozen=True)
 class FluxAutoencoderConfig(AutoencoderConfig):

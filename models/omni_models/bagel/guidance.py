@@ -1,4 +1,4 @@
-"""Bagel's own settings, and its guidance: away from no text, and away from no picture."""
+"""Bagel's `extra_args` and what they decide: the noise levels, and the guidance."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -35,9 +35,9 @@ class PictureArgs(TextArgs):
         """The levels, and for the step from each whether it is guided. In float32, as the authors do."""
         even = torch.linspace(1, 0, count, dtype=torch.float32)
         sigmas = self.flow_shift * even / (1 + (self.flow_shift - 1) * even)
-        return sigmas.tolist(), ((self.cfg_interval[0] < sigmas) & (sigmas <= self.cfg_interval[1]))[
-            :-1
-        ].tolist()
+        low, high = self.cfg_interval
+        guided = (low < sigmas) & (sigmas <= high)
+        return sigmas.tolist(), guided[:-1].tolist()
 
     def guide(
         self, scale: float, full: Tensor, no_text: Tensor | None = None, no_image: Tensor | None = None

@@ -11,7 +11,8 @@ from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import RequestError
 from ..latents import Autoencoder, Size
-from ..model import Model, Request
+from ..model import Model
+from ..request import Request
 from ..tokens.decoder import Sampling
 from ..validation import check_extra_args
 from . import names, sizes
@@ -22,6 +23,7 @@ from .tokenizer import BagelTokenizer
 from .transformer import Transformer
 
 MOST_PROMPT_TOKENS = 8192
+MAX_TOKENS = 999  # the authors' 1000 counts one that is dropped
 SAMPLING_TEMPERATURE = 0.3
 
 
@@ -52,17 +54,20 @@ class Bagel(Model):
         return sizes.FOR_AUTOENCODER.size(sources[-1])
 
     def token_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        if options.get("output") != "text" and not options.get("extra_args", {}).get("think"):
+        extra_args = options.get("extra_args", {})
+        if options.get("output") != "text" and not check_extra_args(PictureArgs, extra_args)["think"]:
             return {}
         temperature = SAMPLING_TEMPERATURE if options.keys() & {"top_k", "top_p"} else 0.0
-        return Sampling(temperature)._asdict() | {
-            "max_tokens": 999
-        }  # the authors' 1000 counts one that is dropped
+        return Sampling(temperature)._asdict() | {"max_tokens": MAX_TOKENS}
 
     def finish(self, request: Request) -> Request:
         if (length := len(self.tokenizer.encode(request.prompt))) > MOST_PROMPT_TOKENS:
             raise RequestError(f"prompt is {length} tokens long; the limit is {MOST_PROMPT_TOKENS}")
         if request.output == "text":
+            for name in request.extra_args.keys() & vars(PictureArgs()).keys() - {"think"}:
+                raise RequestError(
+                    f"extra_args key {name!r} has no effect on this request: its output is text"
+                )
             return replace(request, extra_args=check_extra_args(TextArgs, request.extra_args))
         if request.num_inference_steps < 2:
             raise RequestError(
@@ -71,11 +76,19 @@ class Bagel(Model):
         given = EDIT_ARGS | request.extra_args if request.image else request.extra_args
         return replace(self.without_negative_prompt(request), extra_args=check_extra_args(PictureArgs, given))
 
-    def notes_on(self, options: Mapping[str, Any], request: Request) -> list[str]:
-        unguided = request.output == "image" and request.guidance_scale <= 1
-        if unguided and options.get("extra_args", {}).get("cfg_img_scale", 1) > 1:
-            return ["cfg_img_scale has no effect unless guidance_scale is above 1"]
-        return []
+    def notes_on(self, request: Request) -> list[str]:
+        if request.output == "text":
+            return []
+        if request.guidance_scale > 1:
+            _, guided = PictureArgs(**request.extra_args).noise_levels(request.num_inference_steps)
+            return [] if any(guided) else ["no step falls inside cfg_interval, so there is no guidance"]
+        usual = vars(PictureArgs(**EDIT_ARGS if request.image else {}))
+        idle = [
+            name
+            for name, value in request.extra_args.items()
+            if name.startswith("cfg_") and value != usual[name]
+        ]
+        return [f"{name} has no effect unless guidance_scale is above 1" for name in idle]
 
     def build(self, context: Context) -> tuple[BagelPipeline, list[Component]]:
         config = FluxAutoencoderConfig.from_shapes(self.checkpoint.tensors(names.AUTOENCODER_FILE, {}).shapes)

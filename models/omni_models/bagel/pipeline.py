@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import takewhile, tee
 from math import prod
 
 import torch
@@ -15,13 +15,15 @@ from ..latents import PATCH, Autoencoder, to_pixels
 from ..layers.embeddings import Grid
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
-from ..model import Output, Request, Step
+from ..request import Output, Request, Step
 from ..tokens.cache import Cache
 from ..tokens.decoder import TokenDecoder
 from . import sizes
 from .guidance import PictureArgs
 from .tokenizer import THINKING, BagelTokenizer
 from .transformer import Past, Transformer, channels_first
+
+BETWEEN_THOUGHTS = "\n\n"
 
 
 def inputs_of(request: Request) -> list[Image | str]:
@@ -79,13 +81,12 @@ class BagelPipeline:
         drawn = self.decoder.on_host(
             self.decoder.decode(cache, [past.slots], seen, turns, request.sampling, [seed])
         )
+        kept, counted = tee(takewhile(lambda token: token not in (tokenizer.end, tokenizer.start), drawn))
         pieces = []
-        for piece in tokenizer.pieces(
-            takewhile(lambda token: token not in (tokenizer.end, tokenizer.start), drawn)
-        ):
+        for piece in tokenizer.pieces(kept):
             pieces.append(piece)
             yield Step("text", min(len(pieces), most), most, text=piece)
-        count = len(pieces) - 1
+        count = len(list(counted))
         usage = {"prompt_tokens": len(past.slots), "completion_tokens": count}
         return Output([], usage, "".join(pieces), "length" if count == most else "stop")
 
@@ -94,26 +95,23 @@ class BagelPipeline:
         sigmas, guided = args.noise_levels(request.num_inference_steps)
         guided = [inside and request.guidance_scale > 1 for inside in guided]
         branches = 1 if not any(guided) else 2 if args.cfg_img_scale <= 1 else 3
-        canvas, thoughts = Canvas(request, self.autoencoder), []
-        for picture in range(count):
-            noise = torch.Generator().manual_seed(request.seed + picture)
-            if picture == 0 or request.image or request.temperature:  # or else the seed changes no past
+        canvas = Canvas(request, self.autoencoder)
+        shape = prod(canvas.grid), self.autoencoder.channels * PATCH**2
+        thoughts: list[Output] = []
+        for seed in range(request.seed, request.seed + count):
+            noise = torch.Generator().manual_seed(seed)
+            if seed == request.seed or request.image or request.temperature:  # or else it changes no past
                 pasts = self._pasts(inputs_of(request), branches, cache, noise)
                 read = len(pasts[0].slots)
-                yield Step("encode", picture + 1, picture + 1)
+                yield Step("encode", text=BETWEEN_THOUGHTS if thoughts else "")
                 if args.think:
-                    thoughts.append(
-                        (yield from self._write(request, request.seed + picture, pasts[0], cache))
-                    )
+                    thoughts.append((yield from self._write(request, seed, pasts[0], cache)))
                     pasts[0] = self._read([thoughts[-1].text or ""], pasts[0], cache)
-            start = torch.randn(
-                prod(canvas.grid), self.autoencoder.channels * PATCH**2, generator=noise, dtype=torch.float32
-            )
             yield from canvas.denoise(
                 sigmas,
                 zip(self.transformer.times(sigmas[:-1]), guided, strict=True),
                 self._velocity(pasts, canvas.grid, cache, args, request.guidance_scale),
-                channels_first(start),
+                channels_first(torch.randn(shape, generator=noise, dtype=torch.float32)),
             )
 
         images = yield from canvas.finish()
@@ -122,7 +120,7 @@ class BagelPipeline:
             return output
         output.usage["completion_tokens"] = sum(thought.usage["completion_tokens"] for thought in thoughts)
         cut = any(thought.finish_reason == "length" for thought in thoughts)
-        text = "\n\n".join(thought.text or "" for thought in thoughts)
+        text = BETWEEN_THOUGHTS.join(thought.text or "" for thought in thoughts)
         return replace(output, text=text, finish_reason="length" if cut else "stop")
 
     def _pasts(

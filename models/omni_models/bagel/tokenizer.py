@@ -8,7 +8,7 @@ from ..checkpoint.dummy import byte_spelling_tokenizer
 from ..checkpoint.source import Checkpoint
 from ..errors import CheckpointError
 
-MARKERS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
+SPECIAL_TOKENS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
 PUBLISHED_TOKENS = 151_665
 # The model was trained with exactly these texts, so they are part of the checkpoint format.
 THINKING = {
@@ -24,16 +24,18 @@ THINKING = {
 class BagelTokenizer:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         if checkpoint.folder is None:
-            fillers = range(min(PUBLISHED_TOKENS, vocabulary) - len(MARKERS) - 256)
-            self._tokenizer = byte_spelling_tokenizer([*MARKERS, *(f"<{n}>" for n in fillers)])
+            fillers = range(min(PUBLISHED_TOKENS, vocabulary) - len(SPECIAL_TOKENS) - 256)
+            self._tokenizer = byte_spelling_tokenizer([*SPECIAL_TOKENS, *(f"<{n}>" for n in fillers)])
         else:
             with checkpoint.reading("tokenizer.json"):
                 self._tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
         self.tokens = self._tokenizer.get_vocab_size()  # fewer than the head has rows
-        markers = [token for token in map(self._tokenizer.token_to_id, MARKERS) if token is not None]
-        if len(markers) < len(MARKERS) or self.tokens > vocabulary:
+        markers = [token for token in map(self._tokenizer.token_to_id, SPECIAL_TOKENS) if token is not None]
+        if len(markers) < len(SPECIAL_TOKENS) or self.tokens > vocabulary:
             raise CheckpointError(
-                f"{checkpoint.name}: tokenizer.json must have {', '.join(MARKERS)}, "
+                f"{checkpoint.name}: tokenizer.json must have {', '.join(SPECIAL_TOKENS)}, "
                 f"and at most {vocabulary} tokens"
             )
         self.start, self.end, *self.picture_markers = markers
@@ -55,4 +57,5 @@ class BagelTokenizer:
             else:
                 waiting.clear()
                 yield text
-        yield self._tokenizer.decode(waiting, skip_special_tokens=False)
+        if waiting:
+            yield self._tokenizer.decode(waiting, skip_special_tokens=False)

@@ -50,9 +50,9 @@ def renaming(table: Mapping[str, str]) -> Callable[[str], list[str]]:
 
 @dataclass(frozen=True)
 class Component:
-    """A module built on the meta device, and how its parameters are called in the checkpoint's `folder`."""
+    """A module built on the meta device, and how its parameters are called in the checkpoint's `place`."""
 
-    folder: str  # or one safetensors file
+    place: str  # a folder, or one safetensors file
     module: nn.Module
     stored_names: Callable[[str], Sequence[str]]  # one name for each of a parameter's pieces
     unused: tuple[str, ...] = ()  # prefixes of stored tensors that are skipped on purpose
@@ -73,7 +73,7 @@ class Component:
 
 def open_checked(checkpoint: Checkpoint, component: Component) -> Tensors:
     wanted = component.stored_shapes()
-    tensors = checkpoint.tensors(component.folder, wanted)
+    tensors = checkpoint.tensors(component.place, wanted)
     found = {component.canonical(name): shape for name, shape in tensors.shapes.items()}
     faults = [f"{name} is missing" for name in wanted if name not in found]
     for name, shape in found.items():
@@ -83,7 +83,7 @@ def open_checked(checkpoint: Checkpoint, component: Component) -> Tensors:
             faults.append(f"{name} has shape {list(shape)}, expected {list(wanted[name])}")
     if faults:
         more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
-        raise CheckpointError(f"{checkpoint.name}: {component.folder}: {'; '.join(faults[:4])}{more}")
+        raise CheckpointError(f"{checkpoint.name}: {component.place}: {'; '.join(faults[:4])}{more}")
     return tensors
 
 

@@ -12,7 +12,8 @@ from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import CheckpointError
 from ..latents import Autoencoder, Size
-from ..model import Model, Request
+from ..model import Model
+from ..request import Request
 from ..schedule import Schedule
 from ..validation import refuse_unknown, validate
 from . import names

@@ -14,7 +14,7 @@ from ..context import Context
 from ..latents import Autoencoder, Size
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
-from ..model import Output, Request, Step
+from ..request import Output, Request, Step
 from ..schedule import Schedule
 from .denoiser import Branch, Conditioning, Denoiser, Modulation
 from .glyphs import GlyphEncoder, quoted_spans

@@ -11,7 +11,7 @@ from omni_kernels.fused_linear import MOST_ROWS
 
 from ..context import Context
 from ..layers.embeddings import angles, token_positions
-from ..model import Step
+from ..request import Step
 from ..tokens.decoder import Sampling, TokenDecoder, require_valid
 from ..tokens.language_model import LanguageModel
 from .config import TextConfig

@@ -11,7 +11,8 @@ from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import RequestError
 from ..latents import Autoencoder, Size
-from ..model import Model, Request
+from ..model import Model
+from ..request import Request
 from ..schedule import FlowShift, Schedule
 from ..validation import check_extra_args
 from . import names

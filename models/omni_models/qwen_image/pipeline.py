@@ -11,7 +11,7 @@ from ..context import Context
 from ..latents import Autoencoder
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
-from ..model import Output, Request, Step
+from ..request import Output, Request, Step
 from ..schedule import Schedule
 from .denoiser import Denoiser, Modulation
 from .prompt_encoder import PromptEncoder

@@ -13,7 +13,7 @@ from ..checkpoint.source import Checkpoint
 from ..errors import CheckpointError, RequestError
 from ..latents import Size
 from ..layers.embeddings import Grid
-from ..model import LONGEST_SIDE
+from ..resolving import LONGEST_SIDE
 from .template import CLOSING, PICTURE_CELL, PICTURE_END, PICTURE_START, Variant, byte_tokenizer
 
 SOURCE_PIXELS = 1024**2  # the area at which the denoiser sees a source, whatever the result's

@@ -7,7 +7,7 @@ from ..context import Context
 from ..layers.joint_attention import Heads
 from ..layers.packing import round_up
 
-SLOT_BUCKET = 1024
+SLOT_BUCKET = 2048  # growing moves the cache, and its graphs must then be recorded again
 
 
 class Cache:

@@ -1,0 +1,78 @@
+"""What goes into a pipeline, and what comes out."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from PIL.Image import Image
+
+from .tokens.decoder import Sampling
+
+PICTURE_OPTIONS = (
+    "negative_prompt",
+    "mask_image",
+    "height",
+    "width",
+    "num_inference_steps",
+    "num_images_per_prompt",
+    "guidance_scale",
+)
+TOKEN_OPTIONS = ("max_tokens", *Sampling._fields)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request with every option decided."""
+
+    prompt: str
+    seed: int
+    output: str = "image"
+    image: Sequence[Image] = ()  # RGB
+    extra_args: dict[str, Any] = field(default_factory=dict)
+    # For pictures:
+    negative_prompt: str | None = None
+    mask_image: Image | None = None  # 255 where the first source may change
+    height: int = 0
+    width: int = 0
+    num_inference_steps: int = 0
+    num_images_per_prompt: int = 1
+    guidance_scale: float = 1.0
+    # Where tokens are drawn:
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(*(getattr(self, name) for name in Sampling._fields))
+
+    def options(self) -> dict[str, Any]:
+        """As a user would pass them. What the request has no use for is left out."""
+        options = {**vars(self), "image": list(self.image) or None, "extra_args": dict(self.extra_args)}
+        used = {name: x for name, x in options.items() if x is not None or name == "negative_prompt"}
+        return {name: x for name, x in used.items() if self.output == "image" or name not in PICTURE_OPTIONS}
+
+
+@dataclass(frozen=True)
+class Step:
+    """A pipeline has queued the work of step `step` (from 1) of `total` in `stage`."""
+
+    stage: str
+    step: int = 1
+    total: int = 1
+    preview: Callable[[], Image] | None = None
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Output:
+    images: list[Image]
+    usage: dict[str, int]
+    text: str | None = None
+    finish_reason: str = "stop"
+
+
+class Pipeline(Protocol):
+    def run(self, request: Request) -> Generator[Step, None, Output]: ...
