@@ -21,14 +21,28 @@ test-gpu: $(VENV)/.dev $(VENV)/.flash
 	$(BIN)/pytest -q -m gpu
 
 # The figures in docs/benchmarks.md. Needs an 80 GB GPU, and 40 GB of disk for `load`.
-REAL_SIZE := --model Qwen/Qwen-Image --load-format dummy
-SIDES := --side 1024 --side 1328 --side 512
+BENCH := $(BIN)/python -m omni_rt.bench
+QWEN := --model Qwen/Qwen-Image --load-format dummy
+EDITOR := --model Qwen/Qwen-Image-Edit-2511 --load-format dummy
+GLM := --model zai-org/GLM-Image --load-format dummy
+BAGEL := --model ByteDance-Seed/BAGEL-7B-MoT --load-format dummy
+SIZES := --size 1024 --size 1328 --size 512
 bench: $(VENV)/.flash
-	$(BIN)/python -m omni_rt.bench model $(REAL_SIZE) $(SIDES)
-	$(BIN)/python -m omni_rt.bench kernels $(REAL_SIZE) $(SIDES)
-	$(BIN)/python -m omni_rt.bench parity $(REAL_SIZE) --side 512
-	$(BIN)/python -m omni_rt.bench projection $(REAL_SIZE)
-	$(BIN)/python -m omni_rt.bench load $(REAL_SIZE)
+	$(BENCH) model $(QWEN) $(SIZES) --json bench-qwen.json
+	$(BENCH) model $(EDITOR) --no-new-shapes --json bench-qwen-edit.json
+	$(BENCH) model $(GLM) --no-new-shapes --json bench-glm.json
+	$(BENCH) model $(GLM) --size 832x1056 --sources 1 --no-new-shapes --json bench-glm-edit.json
+	$(BENCH) model $(BAGEL) --no-new-shapes --json bench-bagel.json
+	$(BENCH) model $(BAGEL) --size 512 --steps 20 --no-new-shapes --json bench-bagel-512.json
+	$(BENCH) model $(BAGEL) --sources 1 --repeats 1 --no-new-shapes --json bench-bagel-edit.json
+	$(BENCH) kernels $(QWEN) $(SIZES) --json bench-kernels.json
+	$(BENCH) kernels $(GLM) --seconds 0.2 --json bench-kernels-glm.json
+	$(BENCH) parity $(QWEN) --size 512 --json bench-parity-qwen.json
+	$(BENCH) parity $(EDITOR) --size 512 --json bench-parity-qwen-edit.json
+	$(BENCH) parity $(GLM) --size 512 --json bench-parity-glm.json
+	$(BENCH) parity $(BAGEL) --size 512 --json bench-parity-bagel.json
+	$(BENCH) projection $(QWEN)
+	$(BENCH) load $(QWEN)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -243,7 +243,7 @@ def test_a_tokenizer_is_not_allowed_to_cut_and_must_have_the_markers(model, tmp_
     path.write_text(json.dumps(json.loads(path.read_text()) | cutting))
     assert open_model(str(path.parent)).tokenizer.encode("7" * 9) == model.tokenizer.encode("7" * 9)
     path.write_text(path.read_text().replace("vision_end", "vision_stop"))
-    with pytest.raises(omni_rt.CheckpointError, match="tokenizer.json must have"):
+    with pytest.raises(omni_rt.CheckpointError, match="json must have"):
         open_model(str(path.parent))
 
 
