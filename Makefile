@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu bench
+.PHONY: demo test lint test-gpu test-sanitizer test-faults bench
 
 demo: $(VENV)/.core
 	$(BIN)/omni-rt generate "a red circle on a blue background" --seed 1 -o demo.png
@@ -19,6 +19,14 @@ lint: $(VENV)/.dev
 test-gpu: $(VENV)/.dev $(VENV)/.flash
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
 	$(BIN)/pytest -q -m gpu
+
+# Each tensor gets an allocation of its own, so that a read past its end shows.
+test-sanitizer: $(VENV)/.dev
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(BIN)/pytest -q -m gpu tests/kernels -k 'not graph and not 2_31'
+
+test-faults: $(VENV)/.dev
+	$(BIN)/python tests/kernels/plant_faults.py
 
 # The figures in docs/benchmarks.md. Needs an 80 GB GPU, and 40 GB of disk for `load`.
 BENCH := $(BIN)/python -m omni_rt.bench

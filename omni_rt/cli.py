@@ -104,12 +104,31 @@ def generate(
         messages.print(f"seed {result.seed}; {stages}; peak memory {result.peak_memory_mb / 1024:.1f} GiB")
 
 
-@app.command()
-def info() -> None:
-    """Show the platform and backends that would be used, and why the others were passed over."""
-    from .info import describe_machine
+Device = Annotated[str | None, typer.Option(help="Such as 'cpu' or 'cuda:1'. Default: the best.")]
 
-    print(describe_machine())
+
+@app.command()
+def info(device: Device = None) -> None:
+    """Show the platform and backends that would be used, and why the others were passed over."""
+    from .info import describe_machine, find_platform
+
+    print(describe_machine(find_platform(device)))
+
+
+@app.command()
+def selftest(device: Device = None) -> None:
+    """Check every kernel and backend on this device, then the demo model. Exits with 1 if any fails."""
+    from .info import describe_machine, find_platform
+    from .selftest import checks
+
+    platform, outcomes = find_platform(device), []
+    print(describe_machine(platform), end="\n\n", flush=True)
+    for check in checks(platform):
+        passed, line = check.run()
+        outcomes.append(passed)
+        print(line, flush=True)  # at once, in case the next one takes the process down
+    print(f"\n{sum(outcomes)} of {len(outcomes)} checks passed")
+    raise typer.Exit(0 if all(outcomes) else 1)
 
 
 def main() -> None:

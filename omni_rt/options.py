@@ -51,7 +51,9 @@ Text = Annotated[str, Field(max_length=32768), AfterValidator(_encodable)]
 class EngineOptions(TypedDict, total=False):
     device: Annotated[
         Annotated[str, BeforeValidator(_device_name)] | None,
-        Field(description="'cpu', 'cuda', 'cuda:1', or one a rank: 'cuda:2,cuda:3'. Default: the best."),
+        Field(
+            description="'cpu', 'cuda', 'npu', 'cuda:1', or one a rank: 'cuda:2,cuda:3'. Default: the best."
+        ),
     ]
     dtype: Annotated[
         Annotated[Literal["bfloat16", "float32"], BeforeValidator(_dtype_name)] | None,
@@ -62,7 +64,7 @@ class EngineOptions(TypedDict, total=False):
     cfg_parallel_size: Annotated[Count | None, Field(description="Ranks that split the guidance branches.")]
     ulysses_degree: Annotated[Count | None, Field(description="Ranks that split the tokens.")]
     attention_backend: Annotated[
-        str | None, Field(description="flash-attn, triton or sdpa. Default: the best that can run.")
+        str | None, Field(description="One that `omni-rt info` lists. Default: the best that can run.")
     ]
     load_format: Annotated[
         Literal["auto", "dummy"] | None,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from omni_kernels.attention import BACKENDS, choose_backend
+from omni_kernels.attention import NAMES, choose_backend
 from omni_models.checkpoint.loading import require_room
 from omni_models.context import Layout
 from omni_models.errors import RequestError
@@ -56,7 +56,7 @@ class Plan:
             raise RequestError(f"model must be a hub id, a folder or 'demo', not {model!r}")
         options = check_engine_options(given)
         if (backend := options.get("attention_backend")) is not None:
-            refuse_unknown([backend], BACKENDS, "attention_backend")
+            refuse_unknown([backend], NAMES, "attention_backend")
         layout = Layout(*(options.get(size, 1) for size in PARALLEL_SIZES))
         name = model if isinstance(model, str) else os.path.abspath(model)  # noqa: PTH100 (never "demo")
         opened = open_model(name, options.get("revision"), options.get("load_format") == "dummy")

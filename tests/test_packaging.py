@@ -67,8 +67,8 @@ def test_public_names_change_only_on_purpose():
     assert " ".join(omni_kernels.__all__) == (
         "HeadNorm Sequences attention attention_backends copy_rows "
         "decode_attention fused_linear group_norm "
-        "linear_gelu "
-        "modulated_norm qk_norm_rope residual_norm rms_norm sample swiglu"
+        "linear_gelu modulated_norm patch_diffusers "
+        "qk_norm_rope residual_norm rms_norm sample swiglu unpatch_diffusers"
     )
     assert list(inspect.signature(omni_rt.generate).parameters) == [
         "prompt",

@@ -51,13 +51,18 @@ def _time_peer(
     for step in steps:
         latents = random_rows(context, *family.their_latent_axes, step.size[1] // 8, step.size[0] // 8)
         decode = seconds_per_call(lambda latents=latents: pipeline.vae.decode(latents), context.platform, 0)  # type: ignore[misc]
-        eager = _peer_step(family, pipeline, step, effort.peer_steps, context)
-        rows.append({"eager_ms": 1e3 * eager, "decode_ms": 1e3 * decode})
-    if effort.compiled:
-        pipeline.transformer.compile_repeated_blocks(fullgraph=True, dynamic=False)
+        rows.append({"decode_ms": 1e3 * decode})
+    for variant in family.variants():
+        if variant.compiled and not effort.compiled:
+            break
         for step, row in zip(steps, rows, strict=True):
-            torch.compiler.reset()  # each size gets code of its own, which is the peer's best case
-            row["compiled_ms"] = 1e3 * _peer_step(family, pipeline, step, effort.peer_steps, context)
+            if variant.compiled:
+                torch.compiler.reset()  # each size gets code of its own, which is the peer's best case
+                pipeline.transformer.compile_repeated_blocks(fullgraph=True, dynamic=False)
+            with variant.changed(pipeline.transformer):
+                row[f"{variant.name}_ms"] = 1e3 * _peer_step(
+                    family, pipeline, step, effort.peer_steps, context
+                )
     return rows
 
 
@@ -86,7 +91,7 @@ def run(
         mine = [request for request in requests if request["size"] == step.label]
         step_ms = 1e3 * median(request["denoise_s"] for request in mine) / effort.steps
         row = {"size": step.label, "floor_ms": 1e3 * floor, "ours_ms": step_ms}
-        for mode in ("eager", "compiled"):
+        for mode, *_ in family.variants():
             if f"{mode}_ms" in theirs:
                 row |= {f"{mode}_ms": theirs[f"{mode}_ms"], f"vs_{mode}": theirs[f"{mode}_ms"] / step_ms}
         decode_ms = 1e3 * median(request["decode_s"] for request in mine)

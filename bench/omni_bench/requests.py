@@ -10,6 +10,7 @@ import omni_rt
 from .report import Report, Row
 from .workload import PROMPT_DIGITS, GuidedStep, noise_pictures
 
+FIRST_STEPS = 8  # enough for Bagel to take both guided and unguided ones
 SHORT_STEPS = 4  # a new shape's cost would drown in the drift of a long request
 PEER_TOKENS_A_STEP = 6
 
@@ -56,9 +57,9 @@ def time_requests(
             "added_s": first - again,
         }
 
-    first = time_request(options, steps[0], SHORT_STEPS, PROMPT_DIGITS)
+    first = time_request(options, steps[0], FIRST_STEPS, PROMPT_DIGITS)
     first["load_s"] = first.pop("request_s") - sum(s for name, s in first.items() if name.endswith("_s"))
-    report.add(f"Loading, and the first request ({SHORT_STEPS} steps, with compiling)", [first])
+    report.add(f"Loading, and the first request ({FIRST_STEPS} steps, with compiling)", [first])
     unseen_lengths = count(PROMPT_DIGITS + 1)
     requests, surprises = [], []
     for step in steps:

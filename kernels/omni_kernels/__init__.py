@@ -1,11 +1,13 @@
 """Fused ops for diffusion transformers and token decoding: tensors in, tensors out.
 
-Each runs a Triton kernel where the tensor's platform has Triton, and its plain torch reference elsewhere.
+Each runs a Triton kernel where the tensor's platform has Triton. Elsewhere it runs the vendor's own op
+if there is one, or else its plain torch reference.
 """
 
 from .attention import Sequences, attention, attention_backends
 from .copy_rows import copy_rows
 from .decode_attention import decode_attention
+from .diffusers_patch import patch_diffusers, unpatch_diffusers
 from .fused_linear import fused_linear
 from .group_norm import group_norm
 from .linear_gelu import linear_gelu
@@ -27,9 +29,11 @@ __all__ = [
     "group_norm",
     "linear_gelu",
     "modulated_norm",
+    "patch_diffusers",
     "qk_norm_rope",
     "residual_norm",
     "rms_norm",
     "sample",
     "swiglu",
+    "unpatch_diffusers",
 ]

@@ -1,10 +1,10 @@
-"""What every kernel file needs: Triton if it is installed, dispatch, and argument checks."""
+"""What every kernel file needs: Triton if it is installed, and the choice between it and the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -24,11 +24,22 @@ except ImportError:  # the references need only torch, and no platform will ask 
 
 __all__ = ["TensorDescriptor", "jit", "tl"]
 
+MOST_THREADS = 512
+Function = TypeVar("Function", bound=Callable)
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 
 def runs_triton(x: Tensor) -> bool:
     return platform_of(x.device).why_no_triton() is None
+
+
+def without_triton(op: str, reference: Function, x: Tensor) -> Function:
+    """The vendor's own version of an op, or else its reference."""
+    return cast(Function, platform_of(x.device).native_ops.get(op, reference)) if len(x) else reference
+
+
+def warps_of(threads: int, x: Tensor) -> int:
+    return max(min(threads, MOST_THREADS) // platform_of(x.device).lanes, 1)
 
 
 def on_device_of(x: Tensor) -> AbstractContextManager[object]:
@@ -56,14 +67,3 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDE: tl.constexpr) ->
     else:
         total = tl.dot(a, b, total)
     return total
-
-
-def expect(name: str, x: Tensor | None, shape: tuple[int | None, ...], beside: Tensor) -> None:
-    """Refuse a tensor that would send a kernel out of bounds. None in `shape` allows any size."""
-    if x is None or (x.shape == shape and x.device == beside.device):
-        return
-    if x.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, x.shape, strict=True)):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise ValueError(f"{name} has shape {list(x.shape)}, expected [{wanted}]")
-    if x.device != beside.device:
-        raise ValueError(f"{name} is on {x.device}, expected {beside.device}")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ._launch import dense_rows, expect, jit, on_device_of, runs_triton, tl
+from ._checks import INDICES, expect
+from ._custom_op import custom_op
+from ._launch import dense_rows, jit, on_device_of, runs_triton, tl
 
 BLOCK = 1024
 
@@ -34,12 +36,13 @@ def _kernel(
         tl.store(target_ptr + target * WIDTH + columns, values, exist & (columns < WIDTH))
 
 
+@custom_op(mutates=["target"])
 def copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
     """`target[target_rows] = source[source_rows]`, for matrices of one width and distinct target rows."""
     expect("source", source, (None, None), source)
     expect("target", target, (None, source.shape[1]), source)
-    expect("source_rows", source_rows, (None,), source)
-    expect("target_rows", target_rows, source_rows.shape, source)
+    expect("source_rows", source_rows, (None,), source, INDICES)
+    expect("target_rows", target_rows, source_rows.shape, source, INDICES)
     if not target.is_contiguous():
         raise ValueError("target must be contiguous")
     if not runs_triton(source):

@@ -7,7 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from ._launch import expect, jit, multiplies_wide, next_power_of_2, on_device_of, product, runs_triton, tl
+from ._checks import INDICES, expect
+from ._custom_op import custom_op, like_first
+from ._launch import jit, multiplies_wide, next_power_of_2, on_device_of, product, runs_triton, tl
 from .attention.tiled import absorb
 
 SPLITS = 32  # whatever the batch, so that a row's result does not depend on the others
@@ -89,6 +91,7 @@ def _merge_kernel(
     tl.store(out_ptr + head * DIM + channels, out, channels < DIM)
 
 
+@custom_op(like_first)
 def decode_attention(q: Tensor, cache: Tensor, first: Tensor, last: Tensor) -> Tensor:
     """Attend from each row of `q` `[rows, heads, dim]` to the slots `first[row]` to `last[row]`, inclusive.
 
@@ -97,12 +100,12 @@ def decode_attention(q: Tensor, cache: Tensor, first: Tensor, last: Tensor) -> T
     """
     expect("q", q, (None, None, None), q)
     rows, heads, dim = q.shape
-    expect("cache", cache, (None, 2, None, dim), q)
-    expect("first", first, (rows,), q)
-    expect("last", last, (rows,), q)
+    expect("cache", cache, (None, 2, None, dim), q, [q.dtype])
+    expect("first", first, (rows,), q, INDICES)
+    expect("last", last, (rows,), q, INDICES)
     kv_heads = cache.shape[2]
-    if heads % kv_heads or cache.dtype != q.dtype or not cache.is_contiguous():
-        raise ValueError("cache must be contiguous and of q's dtype, with heads that divide q's")
+    if heads % kv_heads or not cache.is_contiguous():
+        raise ValueError("cache must be contiguous, with heads that divide q's")
     if not runs_triton(q):
         return reference(q, cache, first, last)
 

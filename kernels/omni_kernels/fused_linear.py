@@ -10,7 +10,9 @@ from torch import Tensor
 
 from omni_platforms import platform_of
 
-from ._launch import expect, jit, multiplies_wide, next_power_of_2, on_device_of, product, runs_triton, tl
+from ._checks import expect
+from ._custom_op import custom_op
+from ._launch import jit, multiplies_wide, next_power_of_2, on_device_of, product, runs_triton, tl
 from .residual_norm import check, residual_norm
 from .residual_norm import reference as residual_norm_reference
 from .swiglu import reference as swiglu_reference
@@ -24,10 +26,10 @@ def reference(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    *,
     norm: Tensor | None = None,
     update: Tensor | None = None,
     update_weight: Tensor | None = None,
+    *,
     gated: bool = False,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
@@ -103,14 +105,19 @@ def _kernel(
     tl.store(out_ptr + rows * OUTPUTS + outputs, total, (rows < row_count) & (outputs < OUTPUTS))
 
 
+def _fake(x: Tensor, weight: Tensor, *_: object, gated: bool = False, **__: object) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape[0], weight.shape[0] // (1 + gated))
+
+
+@custom_op(_fake)
 def fused_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    *,
     norm: Tensor | None = None,
     update: Tensor | None = None,
     update_weight: Tensor | None = None,
+    *,
     gated: bool = False,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
@@ -120,22 +127,21 @@ def fused_linear(
     and `weight` is `[outputs, inputs]`. The product is summed in float32.
     """
     check(x, norm, update, update_weight)
-    expect("weight", weight, (None, x.shape[1]), x)
-    expect("bias", bias, (len(weight),), x)
-    if x.dtype != weight.dtype or (gated and len(weight) % 2):
-        raise ValueError("weight must have x's dtype, and an even number of rows if gated")
-    pending = {"update": update, "update_weight": update_weight}
-    if not runs_triton(x) or not len(x):
-        return reference(x, weight, bias, norm=norm, **pending, gated=gated, eps=eps)
-    if len(x) > MOST_ROWS:
-        x, normed = (x, x) if norm is None else residual_norm(x, norm, **pending, eps=eps)
+    expect("weight", weight, (None, x.shape[1]), x, [x.dtype])
+    expect("bias", bias, (len(weight),), x, [x.dtype])
+    if gated and len(weight) % 2:
+        raise ValueError("a gated weight must have an even number of rows")
+    if not (runs_triton(x) and 0 < len(x) <= MOST_ROWS):
+        x, normed = (x, x) if norm is None else residual_norm(x, norm, update, update_weight, eps=eps)
         out = F.linear(normed, weight, bias)
         return x, swiglu(out) if gated else out
 
     residual = x if update is None else x.new_empty(x.shape)
     out = x.new_empty(len(x), len(weight) // (1 + gated))
-    tiles = platform_of(x.device).matvec_tiles(len(weight), x.dtype)
+    platform = platform_of(x.device)
+    tiles = platform.matvec_tiles(len(weight), x.dtype)
     rows = min(next_power_of_2(len(x)), MOST_ROWS if norm is None else MOST_NORMED_ROWS)
+    rows = max(rows, platform.fewest_multiplied_rows)
     with on_device_of(x):
         _kernel[(-(-len(x) // rows), -(-len(weight) // tiles.rows))](
             *(None if t is None else t.contiguous() for t in (x, weight, bias, norm, update, update_weight)),

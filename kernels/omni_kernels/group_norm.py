@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._launch import expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+from ._checks import expect
+from ._custom_op import custom_op, like_first
+from ._launch import jit, next_power_of_2, on_device_of, runs_triton, tl
 
 ELEMENTS_PER_TILE = 4096
 TILES_PER_SUM = 16
@@ -83,6 +85,7 @@ def _kernel(
     tl.store(out_ptr + rows * WIDTH + columns, out, inside)
 
 
+@custom_op(like_first, overwrite=False)
 def group_norm(
     x: Tensor,
     weight: Tensor,

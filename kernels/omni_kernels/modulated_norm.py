@@ -5,17 +5,19 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+from ._checks import INDICES, expect
+from ._custom_op import custom_op, twice_like_first
+from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of
 
 
 def reference(
     x: Tensor,
     shift: Tensor,
     scale: Tensor,
-    *,
     update: Tensor | None = None,
     gate: Tensor | None = None,
     choices: Tensor | None = None,
+    *,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     def by_row(values: Tensor) -> Tensor:
@@ -63,14 +65,15 @@ def _kernel(
     tl.store(out_ptr + row * WIDTH + columns, normed * (1 + scale) + shift, inside)
 
 
+@custom_op(twice_like_first)
 def modulated_norm(
     x: Tensor,
     shift: Tensor,
     scale: Tensor,
-    *,
     update: Tensor | None = None,
     gate: Tensor | None = None,
     choices: Tensor | None = None,
+    *,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """Return `r = x + gate * update` and `layer_norm(r) * (1 + scale) + shift`.
@@ -81,11 +84,11 @@ def modulated_norm(
     """
     expect("x", x, (None, None), x)
     rows, width = x.shape
-    sets = () if choices is None else (max(len(shift), 1),)
+    sets = () if choices is None else (max(shift.numel() // width, 1),)
     for name, values in (("shift", shift), ("scale", scale), ("gate", gate)):
         expect(name, values, (*sets, width), x)
     expect("update", update, (rows, width), x)
-    expect("choices", choices, (rows,), x)
+    expect("choices", choices, (rows,), x, INDICES)
     if (update is None) != (gate is None):
         raise ValueError("update and gate go together")
     if not runs_triton(x):
@@ -101,6 +104,6 @@ def modulated_norm(
             SETS=sets[0] if sets else 1,
             WIDTH=width,
             BLOCK=block,
-            num_warps=min(max(block // 1024, 1), 16),
+            num_warps=warps_of(block // 32, x),
         )
     return residual, out

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+from ._checks import INDICES, expect
+from ._custom_op import custom_op
+from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of, without_triton
 
 HEADS_PER_PROGRAM = 8
+NormKind = Literal["rms", "layer"]
 
 
 class HeadNorm(NamedTuple):
     """A norm over each head of Q and of K. "layer" subtracts the mean first; the weights are `[dim]`."""
 
-    kind: Literal["rms", "layer"] = "rms"
+    kind: NormKind = "rms"
     q_weight: Tensor | None = None
     k_weight: Tensor | None = None
     eps: float = 1e-6
@@ -175,25 +178,51 @@ def qk_norm_rope(
     distinct rows of it, and `kv_to` the same for a `[any, 2, key heads, dim]`. Computes in float32 and
     rounds once.
     """
+    kind, q_weight, k_weight, eps = norm or (None, None, None, 0.0)
+    _qk_norm_rope(q, k, v, rotation, *q_to, *kv_to, kind, q_weight, k_weight, eps, pair_distance)
+
+
+@custom_op(mutates=["q_out", "kv_out"])
+def _qk_norm_rope(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rotation: Tensor,
+    q_out: Tensor,
+    q_rows: Tensor,
+    kv_out: Tensor,
+    kv_rows: Tensor,
+    kind: str | None,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+    pair_distance: int,
+) -> None:
     expect("q", q, (None, None, None), q)
-    (count, heads, dim), (q_out, q_rows), (kv_out, kv_rows) = q.shape, q_to, kv_to
+    count, heads, dim = q.shape
     expect("k", k, (count, None, dim), q)
     expect("v", v, k.shape, q)
-    expect("rotation", rotation, (count, dim // 2, 2), q)
-    for name, (out, rows), like in (("q_to", q_to, q.shape[1:]), ("kv_to", kv_to, (2, *k.shape[1:]))):
-        expect(f"{name}[0]", out, (None, *like), q)
-        expect(f"{name}[1]", rows, (count,), q)
-    kind, q_weight, k_weight, eps = norm or (None, None, None, 0.0)
+    expect("rotation", rotation, (count, dim // 2, 2), q, [torch.float32])
+    expect("q_to[0]", q_out, (None, heads, dim), q)
+    expect("q_to[1]", q_rows, (count,), q, INDICES)
+    expect("kv_to[0]", kv_out, (None, 2, *k.shape[1:]), q)
+    expect("kv_to[1]", kv_rows, (count,), q, INDICES)
     expect("norm.q_weight", q_weight, (dim,), q)
     expect("norm.k_weight", k_weight, (dim,), q)
-    if norm is not None and kind not in ("rms", "layer"):
+    if kind not in (None, "rms", "layer"):
         raise ValueError(f"norm.kind is {kind!r}, expected 'rms' or 'layer'")
     if pair_distance < 1 or dim % (2 * pair_distance) or k.shape[1] > heads:
         raise ValueError("twice pair_distance must divide the head size, and k have no more heads than q")
-    if rotation.dtype != torch.float32 or not (q_out.is_contiguous() and kv_out.is_contiguous()):
-        raise ValueError("qk_norm_rope needs a float32 rotation and contiguous targets")
+    if not (q_out.is_contiguous() and kv_out.is_contiguous()):
+        raise ValueError("q_to[0] and kv_to[0] must be contiguous")
     if not runs_triton(q):
-        return reference(q, k, v, rotation, q_to=q_to, kv_to=kv_to, norm=norm, pair_distance=pair_distance)
+        return without_triton("qk_norm_rope", reference, q)(
+            *(q, k, v, rotation),
+            q_to=(q_out, q_rows),
+            kv_to=(kv_out, kv_rows),
+            norm=None if kind is None else HeadNorm(cast(NormKind, kind), q_weight, k_weight, eps),
+            pair_distance=pair_distance,
+        )
 
     q, k, v = (x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v))
     block_heads = min(next_power_of_2(heads), HEADS_PER_PROGRAM)
@@ -209,6 +238,6 @@ def qk_norm_rope(
             DISTANCE=pair_distance,
             BLOCK_HEADS=block_heads,
             PAIRS=next_power_of_2(dim // 2),
-            num_warps=4 if pair_distance == 1 else 2,
+            num_warps=warps_of(128 if pair_distance == 1 else 64, q),
         )
     return None

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+from ._checks import expect
+from ._custom_op import custom_op, twice_like_first
+from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of, without_triton
 from .rms_norm import reference as rms_norm
 
 
 def reference(
     x: Tensor,
     weight: Tensor,
-    *,
     update: Tensor | None = None,
     update_weight: Tensor | None = None,
+    *,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     if update is not None:
@@ -58,12 +60,13 @@ def check(x: Tensor, weight: Tensor | None, update: Tensor | None, update_weight
         raise ValueError("update_weight needs an update, and an update needs a norm")
 
 
+@custom_op(twice_like_first)
 def residual_norm(
     x: Tensor,
     weight: Tensor,
-    *,
     update: Tensor | None = None,
     update_weight: Tensor | None = None,
+    *,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """Return `r = x + update` and `rms_norm(r, weight)`. With `update_weight`, the update is normed first.
@@ -73,7 +76,7 @@ def residual_norm(
     """
     check(x, weight, update, update_weight)
     if not runs_triton(x):
-        return reference(x, weight, update=update, update_weight=update_weight, eps=eps)
+        return without_triton("residual_norm", reference, x)(x, weight, update, update_weight, eps=eps)
 
     residual, out = x if update is None else x.new_empty(x.shape), x.new_empty(x.shape)
     block = next_power_of_2(x.shape[1])
@@ -83,6 +86,6 @@ def residual_norm(
             *(dense_rows(update_weight), residual, out, eps),
             WIDTH=x.shape[1],
             BLOCK=block,
-            num_warps=min(max(block // 512, 1), 16),
+            num_warps=warps_of(block // 16, x),
         )
     return residual, out

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+from ._checks import expect
+from ._custom_op import custom_op, like_first
+from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of, without_triton
 
 ELEMENTS_PER_PROGRAM = 4096
 
@@ -41,6 +43,7 @@ def _kernel(
     tl.store(out_ptr + rows * WIDTH + columns, out, inside)
 
 
+@custom_op(like_first)
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, silu: bool = False) -> Tensor:
     """Return `x / sqrt(mean(x²) + eps) * weight`, through SiLU if asked.
 
@@ -50,7 +53,7 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, silu: bool = False
     rows, width = x.shape
     expect("weight", weight, (width,), x)
     if not runs_triton(x):
-        return reference(x, weight, eps=eps, silu=silu)
+        return without_triton("rms_norm", reference, x)(x, weight, eps=eps, silu=silu)
 
     x = dense_rows(x)
     out = x.new_empty(rows, width)
@@ -63,6 +66,6 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, silu: bool = False
             SILU=silu,
             ROWS=rows_per_program,
             BLOCK=block,
-            num_warps=8,
+            num_warps=warps_of(256, x),
         )
     return out

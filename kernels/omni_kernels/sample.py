@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._launch import dense_rows, expect, jit, next_power_of_2, on_device_of, runs_triton, tl
+from ._checks import expect
+from ._custom_op import custom_op
+from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of
 
 LARGEST_BLOCK = 16384
 
@@ -114,6 +116,7 @@ def _kernel(
     tl.store(out_ptr + row, tl.where(finite, token, -1))
 
 
+@custom_op(lambda logits, *_: logits.new_empty(logits.shape[0], dtype=torch.int64))
 def sample(logits: Tensor, settings: Tensor, draws: Tensor, seen: Tensor) -> Tensor:
     """A token (int64) for each row of `logits` `[rows, tokens]`, or -1 where its highest is NaN or infinite.
 
@@ -124,11 +127,9 @@ def sample(logits: Tensor, settings: Tensor, draws: Tensor, seen: Tensor) -> Ten
     """
     expect("logits", logits, (None, None), logits)
     rows, tokens = logits.shape
-    expect("settings", settings, (rows, 4), logits)
-    expect("draws", draws, (rows,), logits)
-    expect("seen", seen, (rows, tokens), logits)
-    if not tokens or not settings.dtype == draws.dtype == torch.float32 or seen.dtype != torch.bool:
-        raise ValueError("sample needs at least one token, float32 settings and draws, and a bool seen")
+    expect("settings", settings, (rows, 4), logits, [torch.float32])
+    expect("draws", draws, (rows,), logits, [torch.float32])
+    expect("seen", seen, (rows, tokens), logits, [torch.bool])
     if not runs_triton(logits):
         return reference(logits, settings, draws, seen)
 
@@ -140,6 +141,6 @@ def sample(logits: Tensor, settings: Tensor, draws: Tensor, seen: Tensor) -> Ten
             *(settings.new_empty(rows, tokens), out, logits.stride(0)),
             TOKENS=tokens,
             BLOCK=block,
-            num_warps=max(block // 1024, 1),
+            num_warps=warps_of(block // 32, logits),
         )
     return out

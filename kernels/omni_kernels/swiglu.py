@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._launch import dense_rows, expect, jit, on_device_of, runs_triton, tl
+from ._checks import expect
+from ._custom_op import custom_op
+from ._launch import dense_rows, jit, on_device_of, runs_triton, tl, warps_of, without_triton
 
 BLOCK = 2048
 
@@ -27,15 +29,18 @@ def _kernel(
     tl.store(out_ptr + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
 
 
+@custom_op(lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))
 def swiglu(x: Tensor) -> Tensor:
     """Return `silu(gate) * up` from `[rows, 2 * width]`, gate first. Computes in float32 and rounds once."""
     expect("x", x, (None, None), x)
     rows, width = len(x), x.shape[1] // 2
     expect("x", x, (None, 2 * width), x)
     if not runs_triton(x):
-        return reference(x)
+        return without_triton("swiglu", reference, x)(x)
 
     x, out = dense_rows(x), x.new_empty(rows, width)
     with on_device_of(x):
-        _kernel[(rows * -(-width // BLOCK),)](x, out, x.stride(0), WIDTH=width, BLOCK=BLOCK, num_warps=8)
+        _kernel[(rows * -(-width // BLOCK),)](
+            x, out, x.stride(0), WIDTH=width, BLOCK=BLOCK, num_warps=warps_of(256, x)
+        )
     return out

@@ -47,6 +47,7 @@ class Worker:
 
         from omni_models.context import Layout
         from omni_models.registry import open_model
+        from omni_platforms import choose_devices
         from omni_platforms.collectives import HOST_BACKEND
 
         from ..plan import Plan
@@ -54,7 +55,7 @@ class Worker:
 
         with warnings.catch_warnings(action="ignore"):  # the parent has opened it, and shown them
             model = open_model(message["model"], dummy=message["dummy"])
-        devices = list(map(torch.device, message["devices"]))
+        devices = choose_devices(",".join(message["devices"]), len(message["devices"]))
         dtype = getattr(torch, message["dtype"])
         plan = Plan(model, Layout(*message["layout"]), devices, dtype, message["attention_backend"])
         # Meeting in a file opens no port.

@@ -1,13 +1,12 @@
 """What a platform must answer. The defaults suit a device that runs each call before it returns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
-from torch import Tensor
 
 T = TypeVar("T")
 
@@ -20,6 +19,14 @@ class Tiles:
     columns: int
     warps: int
     stages: int
+
+
+@dataclass(frozen=True)
+class FlashLibrary:
+    """A package that offers FlashAttention's `flash_attn_varlen_func`."""
+
+    package: str
+    modules: tuple[str, ...]  # where it may be, best first
 
 
 class Recorder(Protocol):
@@ -35,8 +42,12 @@ class Platform(ABC):
     name: ClassVar[str]
     device_type: ClassVar[str]
     default_dtype: ClassVar[torch.dtype]
-    attention_preference: ClassVar[tuple[str, ...]]
     collective_backend: ClassVar[str]
+    fewest_multiplied_rows: ClassVar[int] = 1  # below this, Triton leaves the matrix units idle
+    flash_libraries: ClassVar[Mapping[str, FlashLibrary]] = {}  # by the backend's name
+    # The vendor's own ops, under the names and signatures of `omni_kernels`' references. They serve where
+    # no Triton kernel does. "attention" takes one sequence, like `OneAtATime.attend`.
+    native_ops: ClassVar[Mapping[str, Callable[..., Any]]] = {}
 
     def __init__(self, index: int) -> None:
         self.device = torch.device(self.device_type, index)
@@ -68,21 +79,30 @@ class Platform(ABC):
     def peak_memory(self) -> int:
         """Most bytes held since `reset_peak_memory`."""
 
-    @abstractmethod
+    @property
+    def fp8_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn
+
+    @property
+    def lanes(self) -> int:
+        """Threads in what Triton calls a warp."""
+        return 32
+
     def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
         """Queries by keys."""
+        return Tiles(rows=64, columns=32, warps=4, stages=1)
 
-    @abstractmethod
     def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
         """Of the weights. They must not depend on the batch, or a row's rounding would."""
+        return Tiles(rows=64, columns=128, warps=4, stages=1)
 
-    def flash_attention_modules(self) -> tuple[str, ...]:
-        """Modules with a `flash_attn_varlen_func` that can run here, best first."""
-        return ()
+    @abstractmethod
+    def attention_preference(self) -> tuple[str, ...]:
+        """The backends that this device can run if they are installed, best first."""
 
-    def linear_gelu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor | None:
-        """The vendor's fused `gelu_tanh(x @ weight.T + bias)`, if it has one."""
-        return None
+    def flash_options(self, backend: str) -> dict[str, Any]:
+        """What one of `flash_libraries` needs beyond the arguments that they all take."""
+        return {}
 
     def rank_environment(self, rank: int, devices: Sequence[torch.device]) -> dict[str, str]:
         """Variables for one of the ranks on `devices`, when all the ranks are on this machine."""

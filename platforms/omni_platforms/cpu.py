@@ -9,14 +9,13 @@ from importlib.util import find_spec
 
 import torch
 
-from .base import Platform, Tiles
+from .base import Platform
 
 
 class Cpu(Platform):
     name = "cpu"
     device_type = "cpu"
     default_dtype = torch.float32
-    attention_preference = ("triton", "sdpa")
     collective_backend = "gloo"
 
     def __init__(self, index: int = 0) -> None:
@@ -45,11 +44,8 @@ class Cpu(Platform):
         """The process's high-water mark, which cannot be reset."""
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
-        return Tiles(rows=64, columns=32, warps=4, stages=1)
-
-    def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
-        return Tiles(rows=64, columns=128, warps=4, stages=1)
+    def attention_preference(self) -> tuple[str, ...]:
+        return ("triton", "sdpa")
 
     def rank_environment(self, rank: int, devices: Sequence[torch.device]) -> dict[str, str]:
         return {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // len(devices)))}

@@ -6,6 +6,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from bagel_cases import CASES, CHECKPOINT
+from omni_kernels.samples import samples
+from omni_platforms.cpu import Cpu
 from omni_rt import cli
 from omni_rt.config_file import read_config
 from omni_rt.runners.local import LocalRunner
@@ -182,4 +184,16 @@ def test_info_says_why_backends_were_passed_over(run, monkeypatch):
     assert code == 0
     assert "platform: cpu\n  cuda: " in out
     assert "attention: sdpa\n  triton: on a CPU" in out
-    assert "  flash-attn: no supported build" in out
+    assert "  rocm: " in out and "  ascend: " in out
+
+
+def test_selftest_reports_each_check_and_goes_on_past_a_failure(run, monkeypatch):
+    monkeypatch.setattr("omni_rt.selftest.samples", lambda dtype, heads: samples(dtype, 4))
+    code, out, _ = run("selftest", "--device", "cpu")
+    assert code == 0 and "platform: cpu" in out and "FAILED" not in out and "ok      the demo model" in out
+
+    faulty = {"swiglu": lambda x: x[:, : x.shape[1] // 2], "linear_gelu": lambda *_: 1 / 0}
+    monkeypatch.setattr(Cpu, "native_ops", faulty)
+    code, out, _ = run("selftest", "--device", "cpu")
+    assert code == 1 and "FAILED  swiglu (float32): error" in out and "ok      sample" in out
+    assert "FAILED  linear_gelu (float32): ZeroDivisionError" in out and "FAILED  the demo model" in out

@@ -1,71 +1,55 @@
-"""Compile every kernel as a GPU of the given capability would launch it. Prints each one's shared memory."""
+"""Compile every kernel as each named GPU would launch it, and print a line of JSON about each."""
 
 import json
 import re
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-import omni_kernels
-from omni_platforms.cpu import Cpu
+from omni_kernels.samples import samples
 from omni_platforms.cuda import Cuda
+from posing import GPUS, posing_as_gpu
+
+TILED_BY_DTYPE = ("attention", "decode_attention", "fused_linear")
 
 
 class OnGpu(torch.Tensor):
     is_cpu = False
 
 
-def zeros(*shape, dtype=torch.bfloat16):
-    return torch.zeros(shape, dtype=dtype).as_subclass(OnGpu)
-
-
 def compile_only(kernel, *arguments, warmup, launch=JITFunction.run, **options):
     compiled = launch(kernel, *arguments, warmup=True, **options)
-    print(
-        json.dumps(
-            [
-                kernel.fn.__module__,
-                compiled.metadata.shared,
-                bool(re.search(r"mma\.(sync|mma_async)", compiled.asm["ptx"])),
-            ]
-        )
-    )
+    code, details = compiled.asm.get("ptx") or compiled.asm["amdgcn"], compiled.metadata
+    record = {
+        "gpu": name,
+        "kernel": f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}",
+        "wide": options.get("WIDE", False),
+        "shared": details.shared,
+        "threads": details.num_warps * details.target.warp_size,
+        "matrix": sorted(set(re.findall(r"mma\.sync(?=\.aligned\.m)|wgmma|tcgen05\.mma|v_mfma", code))),
+        "spills": sum(map(int, re.findall(r"vgpr_spill_count: +(\d+)", code))),
+    }
+    print(json.dumps(record))
 
 
-capability = int(sys.argv[1])
 JITFunction.run = compile_only
-driver.set_active(
-    SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-)
-gpu = Cuda(0)
-gpu._properties = SimpleNamespace(major=capability // 10)
-Cpu.why_no_triton = gpu.why_no_triton
-Cpu.attention_tiles, Cpu.matvec_tiles = gpu.attention_tiles, gpu.matvec_tiles
-
-rows, row, qkv, index = zeros(16, 4096), zeros(4096), zeros(16, 3, 32, 128).unbind(1), torch.arange(16)
-omni_kernels.modulated_norm(rows, rows[:2], rows[:2], update=rows, gate=rows[:2], choices=index)
-omni_kernels.rms_norm(rows, row, silu=True)
-omni_kernels.residual_norm(rows, row, update=rows, update_weight=row)
-omni_kernels.group_norm(rows[:, :512], row[:512], row[:512], silu=True)
-omni_kernels.copy_rows(rows, index, rows, index)
-omni_kernels.swiglu(rows)
-rotation = zeros(16, 64, 2, dtype=torch.float32)
-targets = {"q_to": (zeros(16, 32, 128), index), "kv_to": (zeros(16, 2, 32, 128), index)}
-for kind, weight, distance in [("rms", row[:128], 1), ("layer", None, 64)]:
-    norm = omni_kernels.HeadNorm(kind, weight, weight)
-    omni_kernels.qk_norm_rope(*qkv, rotation, **targets, norm=norm, pair_distance=distance)
-for causal in (False, True):
-    omni_kernels.attention(*qkv, omni_kernels.Sequences.of([16], "cpu"), causal=causal, backend="triton")
-for x in (rows[:1], rows):
-    omni_kernels.fused_linear(
-        x, zeros(4608, 4096), zeros(4608), norm=row, update=x, update_weight=row, gated=True
-    )
-omni_kernels.decode_attention(qkv[0], zeros(16, 2, 2, 128), index, index)
-omni_kernels.sample(zeros(16, 16384), torch.zeros(16, 4), torch.zeros(16), zeros(16, 16384, dtype=torch.bool))
+wide = {sample.op: sample for sample in samples(torch.float32) if sample.op in TILED_BY_DTYPE}
+calls = [sample for sample in samples(torch.bfloat16) if sample.op != "linear_gelu"] + [*wide.values()]
+for name in sys.argv[1:]:
+    with posing_as_gpu(gpu := GPUS[name]) as platform:
+        target = GPUTarget("cuda" if gpu.kind is Cuda else "hip", gpu.architecture, platform.lanes)
+        driver.set_active(
+            SimpleNamespace(
+                get_current_device=partial(str, name),  # Triton keeps a compiler for each device
+                get_current_stream=lambda device: 0,
+                get_current_target=lambda target=target: target,
+            )
+        )
+        for sample in calls:
+            options = {"backend": "triton"} if sample.op == "attention" else {}
+            *_, arguments, own = sample.map(lambda x: x.as_subclass(OnGpu))
+            sample.function(*arguments, **own, **options)

@@ -1,4 +1,4 @@
-"""The interpreter accepts code that Triton's compiler refuses."""
+"""The interpreter accepts code that Triton's compiler refuses, and the compiler what no card can hold."""
 
 import json
 import os
@@ -9,18 +9,29 @@ from pathlib import Path
 import pytest
 
 import omni_kernels
+from posing import GPUS
+
+MULTIPLYING = {"tiled._kernel", "fused_linear._kernel", "decode_attention._split_kernel"}
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [("90", 227), ("89", 99)])
-def test_every_kernel_compiles_and_fits(capability, shared_kib):
+@pytest.fixture(scope="module")
+def compiled():
     script = Path(__file__).with_name("compile_for_gpu.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    output = subprocess.check_output([sys.executable, script, capability], env=environment, text=True)
-    compiled = [json.loads(line) for line in output.splitlines()]
+    paths = [str(script.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
+    output = subprocess.check_output([sys.executable, script, *GPUS], env=environment, text=True)
+    return [json.loads(line) for line in output.splitlines()]
 
+
+@pytest.mark.parametrize("name", GPUS)
+def test_every_kernel_compiles_and_fits(compiled, name):
+    kernels, gpu = [kernel for kernel in compiled if kernel["gpu"] == name], GPUS[name]
     sources = Path(omni_kernels.__file__).parent.rglob("*.py")
     with_kernels = {source.stem for source in sources if "kernel[" in source.read_text()}
-    assert {module.rpartition(".")[2] for module, _, _ in compiled} == with_kernels
-    assert max(shared_bytes for _, shared_bytes, _ in compiled) <= 1024 * shared_kib
-    on_matrix_units = {module.rpartition(".")[2] for module, _, multiplies in compiled if multiplies}
-    assert on_matrix_units == {"tiled", "fused_linear", "decode_attention"}
+    assert {kernel["kernel"].partition(".")[0] for kernel in kernels} == with_kernels
+    for kernel in kernels:
+        assert kernel["shared"] <= 1024 * gpu.shared_kib and kernel["threads"] <= 1024, kernel
+        if not kernel["wide"]:
+            assert bool(kernel["matrix"]) == (kernel["kernel"] in MULTIPLYING), kernel
+            assert not kernel["spills"], kernel
+            assert kernel["kernel"] != "tiled._kernel" or gpu.matrix_instruction in kernel["matrix"], kernel

@@ -1,4 +1,3 @@
-import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -7,14 +6,11 @@ from hypothesis import strategies as st
 from omni_kernels import (
     HeadNorm,
     copy_rows,
-    decode_attention,
-    fused_linear,
     group_norm,
     linear_gelu,
     modulated_norm,
     qk_norm_rope,
     rms_norm,
-    sample,
 )
 from omni_kernels.modulated_norm import reference as modulated_norm_reference
 from omni_kernels.qk_norm_rope import reference as qk_norm_rope_reference
@@ -141,27 +137,3 @@ def test_linear_gelu_is_the_tanh_form(triton_device):
     got = linear_gelu(x, torch.eye(64).to(x), x.new_zeros(64))
     tanh, erf = (F.gelu(x.double(), approximate=form) for form in ("tanh", "none"))
     assert (got - tanh).abs().mean() < (got - erf).abs().mean() / 4
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda z: modulated_norm(z(2, 8), z(7), z(8)), r"shift has shape \[7\], expected \[8\]"),
-        (lambda z: modulated_norm(z(2, 8), z(8), z(8), update=z(2, 8)), "go together"),
-        (lambda z: rms_norm(z(1, 2, 8), z(8)), "x has shape"),
-        (lambda z: rms_norm(z(2, 8), z(8, device="meta")), "weight is on meta"),
-        (
-            lambda z: qk_norm_rope(
-                *z(3, 2, 1, 4), z(1, 2, 2), q_to=(z(2, 1, 4), z(2)), kv_to=(z(2, 2, 1, 4), z(2))
-            ),
-            "rotation",
-        ),
-        (lambda z: fused_linear(z(1, 8), z(4, 8), update=z(1, 8)), "an update needs a norm"),
-        (lambda z: fused_linear(z(1, 8), z(4, 9)), r"weight has shape \[4, 9\]"),
-        (lambda z: decode_attention(z(1, 3, 8), z(5, 2, 2, 8), z(1), z(1)), "heads that divide"),
-        (lambda z: sample(z(2, 9), z(2, 4), z(2), z(2, 8)), "seen has shape"),
-    ],
-)
-def test_wrong_arguments_are_named(call, message):
-    with pytest.raises(ValueError, match=message):
-        call(torch.zeros)

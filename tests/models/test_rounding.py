@@ -6,7 +6,6 @@ import torch
 from omni_bench import parity
 from omni_bench.families import family_of
 from omni_kernels import attention_backends
-from omni_kernels.attention import BACKENDS
 from omni_models.checkpoint import dummy
 from omni_models.checkpoint.dummy import DummyCheckpoint
 from omni_models.context import Context
@@ -71,13 +70,13 @@ def test_the_wild_block_would_show_broken_attention(wild_weights, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["flash-attn-3", "triton", "sdpa"])
 @pytest.mark.parametrize("model", MODELS)
 def test_real_widths(backend, model):
     assert_as_close_as_diffusers({"num_layers": 2}, (22, 34), torch.device("cuda", 0), backend, model)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["flash-attn-3", "triton", "sdpa"])
 def test_a_wild_block_at_real_widths(backend, wild_weights):
     assert_as_close_as_diffusers({"num_layers": 1}, (21, 33), torch.device("cuda", 0), backend)

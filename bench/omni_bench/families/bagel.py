@@ -26,7 +26,7 @@ MARKERS = 2
 @contextmanager
 def plain_torch(context: Context) -> Iterator[Context]:
     """Each op's torch reference, SDPA, and so no graphs."""
-    with mock.patch.object(type(context.platform), "why_no_triton", lambda self: "it is the baseline"):
+    with mock.patch.multiple(type(context.platform), why_no_triton=lambda self: "a baseline", native_ops={}):
         yield replace(context, attention_backend="sdpa")
 
 

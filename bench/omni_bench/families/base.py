@@ -1,8 +1,10 @@
 """The questions that each family answers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from PIL.Image import Image
@@ -27,6 +29,12 @@ def exact_rows(context: Context, *shape: int) -> Tensor:
 
 def grid_of(size: Size) -> Grid:
     return size[1] // 16, size[0] // 16
+
+
+class Variant(NamedTuple):
+    name: str
+    compiled: bool = False
+    changed: Callable[[Any], AbstractContextManager[object]] = nullcontext  # is given their denoiser
 
 
 class Family(ABC):
@@ -85,6 +93,10 @@ class DiffusersFamily(Family):
     @abstractmethod
     def their_picture(self, pipeline: Any, request: dict[str, Any]) -> Image:
         """The first picture of one of our resolved requests."""
+
+    def variants(self) -> list[Variant]:
+        """The ways in which their denoiser is timed. Those that compile come last."""
+        return [Variant("eager"), Variant("compiled", compiled=True)]
 
     def load_their_denoiser(self, context: Context) -> Any:
         return peer.load_part(self.their_denoiser, self.checkpoint, "transformer", context)

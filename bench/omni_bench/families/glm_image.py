@@ -1,8 +1,11 @@
 """GLM-Image."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import diffusers
 import torch
@@ -18,7 +21,7 @@ from omni_models.layers.guidance import own_branches
 
 from .. import peer
 from ..workload import GuidedStep, noise_pictures
-from .base import DiffusersFamily, exact_rows, grid_of
+from .base import DiffusersFamily, Variant, exact_rows, grid_of
 
 GLYPH_TOKENS = (9, 1)  # when comparing results; a timed prompt quotes nothing, and so has one
 
@@ -41,6 +44,21 @@ def _quantize_sources_apart(prior: Any) -> None:
     prior.get_image_features, prior.get_image_tokens = features, codes
 
 
+@contextmanager
+def _tables_on_device(denoiser: Any) -> Iterator[None]:
+    """diffusers makes its rotary tables on the host at each pass, and every block waits to copy them."""
+    make = denoiser.rope.forward
+    tables: list[Tensor] = []
+
+    def kept(latents: Tensor) -> tuple[Tensor, ...]:
+        if not tables:
+            tables.extend(table.to(latents.device) for table in make(latents))
+        return tuple(tables)
+
+    with mock.patch.object(denoiser.rope, "forward", kept):
+        yield
+
+
 class GlmFamily(DiffusersFamily):
     their_denoiser = diffusers.GlmImageTransformer2DModel
     their_latent_axes = (1, 16)
@@ -49,6 +67,9 @@ class GlmFamily(DiffusersFamily):
         length = prod(grid_of(size)) + 1
         cached = sources * prod(grid_of(self.model.process.source_size(size, prod(size))))
         return GuidedStep(*self.block, size, sources, 2 * length, [length] * 2, [length + cached, length])
+
+    def variants(self) -> list[Variant]:
+        return [*super().variants(), Variant("repaired", compiled=True, changed=_tables_on_device)]
 
     def _inputs(self, grid: Grid, context: Context) -> tuple[Tensor, list[Branch]]:
         guided, unguided = (

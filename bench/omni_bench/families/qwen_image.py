@@ -1,5 +1,7 @@
 """Qwen-Image and its editors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -9,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers import ProcessorMixin, Qwen2Tokenizer, Qwen2VLImageProcessorPil, Qwen2VLProcessor
 
+from omni_kernels import patch_diffusers, unpatch_diffusers
 from omni_models.context import Context
 from omni_models.latents import Size
 from omni_models.layers.embeddings import Grid
@@ -18,7 +21,7 @@ from omni_models.qwen_image.tokenizer import SOURCE_PIXELS, scaled_to
 
 from .. import peer
 from ..workload import GuidedStep, noise_pictures
-from .base import DiffusersFamily, exact_rows, grid_of
+from .base import DiffusersFamily, Variant, exact_rows, grid_of
 
 PROMPT_TOKENS = (64, 6)  # a typical prompt, and the default negative one
 
@@ -36,6 +39,13 @@ def _mark_pictures(encoder: Any, arguments: tuple[Any, ...], options: dict[str, 
     options["mm_token_type_ids"] = (options["input_ids"] == encoder.config.image_token_id).int()
 
 
+@contextmanager
+def _patched(denoiser: Any) -> Iterator[None]:
+    patch_diffusers(denoiser)
+    yield
+    unpatch_diffusers(denoiser)
+
+
 class QwenFamily(DiffusersFamily):
     their_denoiser = diffusers.QwenImageTransformer2DModel
     their_latent_axes = (1, 16, 1)
@@ -43,6 +53,10 @@ class QwenFamily(DiffusersFamily):
     @property
     def _their_class(self) -> Any:
         return getattr(diffusers, self.checkpoint.read_json("model_index.json")["_class_name"])
+
+    def variants(self) -> list[Variant]:
+        eager, compiled = super().variants()
+        return [eager, Variant("patched", changed=_patched), compiled]
 
     def _text_tokens(self, size: Size, sources: int) -> list[int]:
         tokenize = self.model.tokenize

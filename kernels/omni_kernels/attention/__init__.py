@@ -1,17 +1,28 @@
 """Packed variable-length attention: one function, several backends."""
 
+from __future__ import annotations
+
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from omni_platforms import platform_of
+from omni_platforms import PLATFORMS, platform_of
 
-from .._launch import expect
-from . import flash, sdpa, tiled
+from .._checks import expect
+from .._custom_op import custom_op, like_first
+from . import tiled
+from .dense import Native, Sdpa
+from .flash import Flash
 from .sequences import Sequences
 
-__all__ = ["BACKENDS", "Sequences", "attention", "attention_backends", "choose_backend", "reference"]
+__all__ = ["BACKENDS", "NAMES", "Sequences", "attention", "attention_backends", "choose_backend", "reference"]
 
-BACKENDS = {"flash-attn": flash, "triton": tiled, "sdpa": sdpa}
+# Each has `RECORDABLE` (whether a device graph can hold it), `why_unusable` and `run`.
+BACKENDS: dict[str, Any] = {name: Flash(name) for kind in PLATFORMS for name in kind.flash_libraries}
+BACKENDS |= {"native": Native(), "triton": tiled, "sdpa": Sdpa()}
+ANY_FLASH = "flash-attn"  # the best of its versions
+NAMES = (ANY_FLASH, *BACKENDS)
 
 
 def reference(
@@ -36,22 +47,37 @@ def reference(
     return out
 
 
-def attention_backends(device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[str, str | None]:
-    """Every backend, the platform's favourite first, with the reason it cannot run (None if it can)."""
+def _candidates(device: torch.device) -> list[str]:
     platform = platform_of(device)
-    names = dict.fromkeys([*platform.attention_preference, *BACKENDS])
-    return {name: BACKENDS[name].why_unusable(platform, dtype, head_dim) for name in names}
+    return list(dict.fromkeys([*platform.attention_preference(), *platform.flash_libraries]))
+
+
+def _why_unusable(name: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    platform = platform_of(device)
+    if name not in platform.attention_preference():
+        return "it is not made for this device"
+    return BACKENDS[name].why_unusable(platform, dtype, head_dim)
+
+
+def attention_backends(
+    device: torch.device | str, dtype: torch.dtype, head_dim: int
+) -> dict[str, str | None]:
+    """The platform's backends, best first, each with the reason it cannot run (None if it can)."""
+    device = torch.device(device)
+    return {name: _why_unusable(name, device, dtype, head_dim) for name in _candidates(device)}
 
 
 def choose_backend(name: str | None, device: torch.device, dtype: torch.dtype, head_dim: int) -> str:
-    """The named backend if it can run, or with no name the best one that can."""
-    if name is None:
-        return next(name for name, why in attention_backends(device, dtype, head_dim).items() if why is None)
-    if name not in BACKENDS:
-        raise ValueError(f"unknown attention backend {name!r}; choose from {', '.join(BACKENDS)}")
-    if why := BACKENDS[name].why_unusable(platform_of(device), dtype, head_dim):
-        raise ValueError(f"attention backend {name!r} cannot run on {device}: {why}")
-    return name
+    """The named backend if it can run, or with no name the best one that can. Tries no more than it must."""
+    if name is not None and name not in NAMES:
+        raise ValueError(f"unknown attention backend {name!r}; choose from {', '.join(NAMES)}")
+    reasons = {}
+    for each in [each for each in _candidates(device) if each.startswith(name or "")] or [str(name)]:
+        reasons[each] = _why_unusable(each, device, dtype, head_dim)
+        if reasons[each] is None:
+            return each
+    told = "; ".join(f"{why}" if each == name else f"{each}: {why}" for each, why in reasons.items())
+    raise ValueError(f"attention backend {name!r} cannot run on {device}: {told}")
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -79,16 +105,29 @@ def attention(
     the heads. The sequences cover all the rows, and `keys` defaults to `queries`. `causal` lines the last
     query up with the last key; a query that sees no key gives zeros. `scale` defaults to `dim ** -0.5`.
     """
-    keys = keys or queries
-    expect("q", q, (None, None, None), q)
-    expect("k", k, (None, None, q.shape[2]), q)
-    expect("v", v, k.shape, q)
-    for name, sequences in (("queries", queries), ("keys", keys)):
-        expect(f"{name}.offsets", sequences.offsets, (len(queries.offsets),), q)
-        if sequences.offsets.dtype != torch.int32 or not sequences.offsets.is_contiguous():
-            raise ValueError(f"{name}.offsets must be contiguous int32")
-    if not q.dtype == k.dtype == v.dtype:
-        raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; they must be alike")
+    return _attention(q, k, v, *queries, *(keys or queries), causal, scale, backend)
+
+
+@custom_op(like_first)
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    q_longest: int,
+    q_rows: int,
+    k_offsets: Tensor,
+    k_longest: int,
+    k_rows: int,
+    causal: bool,
+    scale: float | None,
+    backend: str | None,
+) -> Tensor:
+    expect("q", q, (q_rows, None, None), q)
+    expect("k", k, (k_rows, None, q.shape[2]), q, [q.dtype])
+    expect("v", v, k.shape, q, [q.dtype])
+    expect("queries.offsets", q_offsets, (None,), q, [torch.int32])
+    expect("keys.offsets", k_offsets, q_offsets.shape, q, [torch.int32])
     if q.shape[1] % k.shape[1]:
         raise ValueError(f"{k.shape[1]} key heads do not divide {q.shape[1]} query heads")
     if scale is not None and not scale > 0:
@@ -96,6 +135,6 @@ def attention(
     chosen = BACKENDS[choose_backend(backend, q.device, q.dtype, q.shape[2])]
     if len(q) == 0 or len(k) == 0:
         return q.new_zeros(q.shape)
-    return chosen.run(
-        _aligned(q), _aligned(k), _aligned(v), queries, keys, causal, scale or q.shape[2] ** -0.5
-    )
+    queries = Sequences(q_offsets.contiguous(), q_longest, q_rows)
+    keys = Sequences(k_offsets.contiguous(), k_longest, k_rows)
+    return chosen.run(*map(_aligned, (q, k, v)), queries, keys, causal, scale or q.shape[2] ** -0.5)

@@ -41,6 +41,13 @@ def absorb(
 
 
 @jit
+def _span(offset_ptr: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A sequence's start and length, inside the `count` rows whatever the offsets say."""
+    start = tl.maximum(tl.load(offset_ptr), 0)
+    return start, tl.maximum(tl.minimum(tl.load(offset_ptr + 1), count), start) - start
+
+
+@jit(do_not_specialize=["q_count", "k_count"])
 def _kernel(
     q_desc: tl.tensor_descriptor,
     k_desc: tl.tensor_descriptor,
@@ -50,6 +57,8 @@ def _kernel(
     out_ptr: tl.tensor,
     q_offsets_ptr: tl.tensor,
     k_offsets_ptr: tl.tensor,
+    q_count: tl.tensor,
+    k_count: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -62,12 +71,10 @@ def _kernel(
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     first, head, sequence = tl.program_id(0) * QUERIES, tl.program_id(1), tl.program_id(2)
-    q_start = tl.load(q_offsets_ptr + sequence)
-    q_length = tl.load(q_offsets_ptr + sequence + 1) - q_start
+    q_start, q_length = _span(q_offsets_ptr + sequence, q_count)
     if first >= q_length:
         return
-    k_start = tl.load(k_offsets_ptr + sequence)
-    k_length = tl.load(k_offsets_ptr + sequence + 1) - k_start
+    k_start, k_length = _span(k_offsets_ptr + sequence, k_count)
     rows = first + tl.arange(0, QUERIES)
 
     # Every query of this tile sees the keys below `shared`; some see those up to `seen`.
@@ -122,7 +129,7 @@ def run(
         _kernel[(-(-queries.longest // tiles.rows), heads, len(queries.offsets) - 1)](
             describe(q, tiles.rows),
             *(describe(x, rows) for rows in (tiles.columns, edge_keys) for x in (k, v)),
-            *(out, queries.offsets, keys.offsets, scale * math.log2(math.e)),
+            *(out, queries.offsets, keys.offsets, len(q), len(k), scale * math.log2(math.e)),
             HEADS=heads,
             GROUP=heads // k.shape[1],
             DIM=dim,

@@ -1,0 +1,56 @@
+"""What is the same for every device whose torch module mirrors `torch.cuda`."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from .base import Platform
+
+
+class Accelerator(Platform):
+    default_dtype = torch.bfloat16
+
+    @classmethod
+    @abstractmethod
+    def _module(cls) -> Any: ...
+
+    @classmethod
+    def device_indices(cls, ranks: int) -> list[int]:
+        return list(range(min(ranks, cls._module().device_count())))
+
+    @cached_property
+    def _properties(self) -> Any:
+        return self._module().get_device_properties(self.device)
+
+    def describe(self) -> str:
+        return ", ".join([*self._identity(), f"{self.total_memory() / 2**30:.0f} GiB"])
+
+    def _identity(self) -> list[str]:
+        return [self._properties.name]
+
+    def total_memory(self) -> int:
+        return self._properties.total_memory
+
+    def free_memory(self) -> int:
+        self.release_memory()
+        return self._module().mem_get_info(self.device)[0]
+
+    def peak_memory(self) -> int:
+        # Reserved, not allocated: it includes the graphs' pool, which a replay uses without allocating.
+        return self._module().max_memory_reserved(self.device)
+
+    def reset_peak_memory(self) -> None:
+        self._module().reset_peak_memory_stats(self.device)
+
+    def release_memory(self) -> None:
+        self._module().empty_cache()
+
+    def activated(self) -> AbstractContextManager[object]:
+        return self._module().device(self.device)
+
+    def fence(self) -> Callable[[], None]:
+        return self._module().current_stream(self.device).record_event().synchronize

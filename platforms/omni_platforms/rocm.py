@@ -1,0 +1,49 @@
+"""AMD GPUs. None of this has run on one, and the launch settings are chosen to fit, not tuned."""
+
+import torch
+
+from .base import FlashLibrary, Tiles
+from .gpu import FLASH_ATTN_2, Gpu
+
+MI300, MI350 = "gfx942", "gfx950"
+
+
+class Rocm(Gpu):
+    name = "rocm"
+    fewest_multiplied_rows = 16
+    flash_libraries = {"aiter": FlashLibrary("amd-aiter", ("aiter",)), "flash-attn-2": FLASH_ATTN_2}
+
+    @classmethod
+    def why_absent(cls) -> str | None:
+        if torch.version.hip is None:
+            return "this build of torch has no ROCm"
+        return None if torch.cuda.is_available() else "no AMD GPU is visible"
+
+    @property
+    def _architecture(self) -> str:
+        return self._properties.gcnArchName.partition(":")[0]  # features follow, as in ":sramecc+:xnack-"
+
+    def _identity(self) -> list[str]:
+        return [self._properties.name, self._architecture]
+
+    @property
+    def fp8_dtype(self) -> torch.dtype:
+        # The other type would compile too, and silently run at the speed of float16.
+        return torch.float8_e4m3fnuz if self._architecture.startswith("gfx94") else torch.float8_e4m3fn
+
+    @property
+    def lanes(self) -> int:
+        return 64 if self._architecture.startswith("gfx9") else 32
+
+    def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
+        if dtype == torch.float32 or head_dim > 128:
+            return Tiles(rows=32, columns=32, warps=4, stages=1)
+        # MI350 has 160 KiB of LDS, and the others 64.
+        return Tiles(rows=128, columns=64, warps=4, stages=2 if self._architecture == MI350 else 1)
+
+    def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
+        return Tiles(rows=32, columns=512 // dtype.itemsize, warps=2, stages=2)
+
+    def attention_preference(self) -> tuple[str, ...]:
+        aiter = ("aiter",) if self._architecture in (MI300, MI350) else ()
+        return (*aiter, "flash-attn-2", "triton", "sdpa")
