@@ -42,6 +42,28 @@ def warps_of(threads: int, x: Tensor) -> int:
     return max(min(threads, MOST_THREADS) // platform_of(x.device).lanes, 1)
 
 
+def overlapping(x: Tensor) -> dict[str, bool]:
+    """Launch options for a kernel that calls `await_inputs` before it touches memory."""
+    return (
+        {"OVERLAP": True, "launch_pdl": True}
+        if platform_of(x.device).overlaps_launches
+        else {"OVERLAP": False}
+    )
+
+
+@jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+
+
+@jit
+def start_next_kernel(OVERLAP: tl.constexpr) -> None:
+    """It gets as far as its `await_inputs`, which hides the time that a launch takes."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
 def on_device_of(x: Tensor) -> AbstractContextManager[object]:
     """Triton launches on the current device, wherever the tensors are."""
     return platform_of(x.device).activated()

@@ -9,7 +9,18 @@ from torch import Tensor
 
 from ._checks import INDICES, expect
 from ._custom_op import custom_op, like_first
-from ._launch import jit, multiplies_wide, next_power_of_2, on_device_of, product, runs_triton, tl
+from ._launch import (
+    await_inputs,
+    jit,
+    multiplies_wide,
+    next_power_of_2,
+    on_device_of,
+    overlapping,
+    product,
+    runs_triton,
+    start_next_kernel,
+    tl,
+)
 from .attention.tiled import absorb
 
 SPLITS = 32  # whatever the batch, so that a row's result does not depend on the others
@@ -43,7 +54,10 @@ def _split_kernel(
     KEYS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
+    start_next_kernel(OVERLAP)
     split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     first = tl.maximum(tl.load(first_ptr + row).to(tl.int64), 0)
     stop = tl.minimum(tl.load(last_ptr + row).to(tl.int64) + 1, slots)
@@ -80,7 +94,10 @@ def _merge_kernel(
     DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
+    start_next_kernel(OVERLAP)
     head, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)
     parts = head * SPLITS + tl.arange(0, SPLITS)
     totals = tl.load(totals_ptr + parts[:, None] * DIM + channels[None, :], channels[None, :] < DIM)
@@ -111,7 +128,7 @@ def decode_attention(q: Tensor, cache: Tensor, first: Tensor, last: Tensor) -> T
 
     totals, softmax = (q.new_empty(rows, heads, SPLITS, size, dtype=torch.float32) for size in (dim, 2))
     out = q.new_empty(q.shape)
-    sizes = {"DIM": dim, "SPLITS": SPLITS, "BLOCK_DIM": max(next_power_of_2(dim), 16)}
+    shared = {"DIM": dim, "SPLITS": SPLITS, "BLOCK_DIM": max(next_power_of_2(dim), 16), **overlapping(q)}
     with on_device_of(q):
         _split_kernel[(SPLITS, kv_heads, rows)](
             *(q.contiguous(), cache, first.contiguous(), last.contiguous(), totals, softmax),
@@ -121,7 +138,7 @@ def decode_attention(q: Tensor, cache: Tensor, first: Tensor, last: Tensor) -> T
             WIDE=multiplies_wide(q),
             KEYS=64,
             BLOCK_GROUP=max(next_power_of_2(heads // kv_heads), 16),
-            **sizes,
+            **shared,
         )
-        _merge_kernel[(rows * heads,)](totals, softmax, out, **sizes)
+        _merge_kernel[(rows * heads,)](totals, softmax, out, **shared)
     return out

@@ -12,7 +12,18 @@ from omni_platforms import platform_of
 
 from ._checks import expect
 from ._custom_op import custom_op
-from ._launch import jit, multiplies_wide, next_power_of_2, on_device_of, product, runs_triton, tl
+from ._launch import (
+    await_inputs,
+    jit,
+    multiplies_wide,
+    next_power_of_2,
+    on_device_of,
+    overlapping,
+    product,
+    runs_triton,
+    start_next_kernel,
+    tl,
+)
 from .residual_norm import check, residual_norm
 from .residual_norm import reference as residual_norm_reference
 from .swiglu import reference as swiglu_reference
@@ -59,7 +70,9 @@ def _kernel(
     ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     rows, tile = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
     lines = tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     wanted = lines < OUTPUTS * (1 + GATED)
@@ -93,6 +106,7 @@ def _kernel(
             x = (wide * tl.load(norm_ptr + columns, columns < INPUTS, other=0.0)).to(x.dtype)
         total = product(weight, x.T, total, WIDE)  # the weights take the matrix units' long side
 
+    start_next_kernel(OVERLAP)  # no sooner: while it waited, it would hold shared memory
     total = total.T
     if norm_ptr is not None:  # a scale for the whole row, so it can wait until now
         total *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / INPUTS + eps)
@@ -155,5 +169,6 @@ def fused_linear(
             BLOCK_IN=tiles.columns,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            **overlapping(x),
         )
     return residual, out

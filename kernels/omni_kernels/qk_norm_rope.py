@@ -9,7 +9,19 @@ from torch import Tensor
 
 from ._checks import INDICES, expect
 from ._custom_op import custom_op
-from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of, without_triton
+from ._launch import (
+    await_inputs,
+    dense_rows,
+    jit,
+    next_power_of_2,
+    on_device_of,
+    overlapping,
+    runs_triton,
+    start_next_kernel,
+    tl,
+    warps_of,
+    without_triton,
+)
 
 HEADS_PER_PROGRAM = 8
 NormKind = Literal["rms", "layer"]
@@ -138,7 +150,10 @@ def _kernel(
     DISTANCE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
+    start_next_kernel(OVERLAP)
     groups: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     row = (tl.program_id(0) // groups).to(tl.int64)
     heads = tl.program_id(0) % groups * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -239,5 +254,6 @@ def _qk_norm_rope(
             BLOCK_HEADS=block_heads,
             PAIRS=next_power_of_2(dim // 2),
             num_warps=warps_of(128 if pair_distance == 1 else 64, q),
+            **overlapping(q),
         )
     return None

@@ -88,6 +88,11 @@ class Platform(ABC):
         """Threads in what Triton calls a warp."""
         return 32
 
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can be launched while the one before it finishes."""
+        return False
+
     def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
         """Queries by keys."""
         return Tiles(rows=64, columns=32, warps=4, stages=1)

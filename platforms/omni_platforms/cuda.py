@@ -40,6 +40,10 @@ class Cuda(Gpu):
             return "Triton needs compute capability 8.0 or later"
         return super().why_no_triton()
 
+    @property
+    def overlaps_launches(self) -> bool:
+        return self._properties.major >= HOPPER  # programmatic dependent launch
+
     def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
         if dtype == torch.float32 or head_dim > 128:
             return Tiles(rows=32, columns=32, warps=4, stages=1)

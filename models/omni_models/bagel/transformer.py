@@ -1,6 +1,6 @@
 """Bagel's mixture of transformers. Latent patches take one expert, and all else the other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -91,9 +91,7 @@ class Transformer(nn.Module):
         after = past.plus(len(latents) + len(self.markers), 1)
         cache.reserve(after.slots.stop)
         conditioning = self.condition([past], grid, context)
-        layers = self._layers(latents, conditioning, self.times([0])[0], cache.slots, context)
-        for cached, (_, kv) in zip(cache.slots, layers, strict=True):
-            cached[past.slots.stop : after.slots.stop] = kv[len(past.slots) : len(after.slots)]
+        self._layers(latents, conditioning, self.times([0])[0], cache.slots, context, keep_after=past)
         return after
 
     def condition(self, pasts: Sequence[Past], grid: Grid, context: Context) -> Conditioning:
@@ -109,17 +107,38 @@ class Transformer(nn.Module):
 
     def forward(self, latents: Tensor, conditioning: Conditioning, time: Tensor, cache: Tensor) -> Tensor:
         """From `[patches, channels]`, the velocity after each past: `[branches, patches, channels]`."""
-        for stream, _ in self._layers(latents, conditioning, time, cache, self.context):
-            last = stream
+        last = self._layers(latents, conditioning, time, cache, self.context)
         velocity = self.context.groups.ulysses.gather(last.project(self.generation_norm, self.latents_out)[1])
         velocity = velocity.flatten(0, 1)[: conditioning.packing.branches * len(latents)]
         return channels_first(velocity).unflatten(0, (-1, len(latents)))
 
     def _layers(
-        self, latents: Tensor, conditioning: Conditioning, time: Tensor, cache: Tensor, context: Context
-    ) -> Iterator[tuple[Pending, Tensor]]:
-        """After each layer: the patches' stream, and the keys and values that were attended to."""
+        self,
+        latents: Tensor,
+        conditioning: Conditioning,
+        time: Tensor,
+        cache: Tensor,
+        context: Context,
+        keep_after: Past | None = None,
+    ) -> Pending:
+        """The patches' last stream. A lone branch's keys and values can be cached after its past."""
         (places, markers, packing), ulysses = conditioning, context.groups.ulysses
+        heads = self.language.config.attention_heads.share(context)
+
+        # It empties `streams` and keeps nothing. Tensors that lingered would push later ones into the
+        # MLP's large blocks of memory, and the allocator would then reserve those twice.
+        def attend(experts: list[Layer], streams: list[Pending], cached: Tensor) -> list[Pending]:
+            joint, summed = JointAttention(packing, heads, context, cached), []
+            for index, expert in enumerate(experts):
+                x, qkv = expert.before_attention(streams.pop(0))
+                joint.write(index, qkv, expert.head_norm, pair_distance=heads.dim // 2)
+                summed.append(x)
+            joint.attend()
+            if keep_after is not None:
+                own = joint.kv[len(keep_after.slots) :][: len(latents) + len(self.markers)]
+                cached[keep_after.slots.stop :][: len(own)] = own
+            return [expert.after_attention(summed[i], joint.read(i)) for i, expert in enumerate(experts)]
+
         rows = (
             self.latents_in(channels_last(latents).to(context.dtype)) + time + self.latent_positions(places)
         )
@@ -127,14 +146,8 @@ class Transformer(nn.Module):
             Pending(packing.streams[LATENTS].own(rows.repeat(packing.branches, 1), ulysses)),
             Pending(markers),
         ]
-        heads = self.language.config.attention_heads.share(context)
         own_cache = cache.chunk(ulysses.size, dim=3)[ulysses.rank]
         for *experts, cached in zip(self.generation, self.language.layers, own_cache, strict=True):
-            joint, summed = JointAttention(packing, heads, context, cached), []
-            for index, expert in enumerate(experts):
-                x, qkv = expert.before_attention(streams[index])
-                joint.write(index, qkv, expert.head_norm, pair_distance=heads.dim // 2)
-                summed.append(x)
-            joint.attend()
-            streams = [expert.after_attention(summed[i], joint.read(i)) for i, expert in enumerate(experts)]
-            yield streams[LATENTS], joint.kv
+            streams = attend(experts, streams, cached)
+            streams = [expert.mlp(stream) for expert, stream in zip(experts, streams, strict=True)]
+        return streams[LATENTS]

@@ -98,7 +98,9 @@ class Layer(nn.Module):
         return stream.project(self.attention_norm, self.qkv)
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Pending:
-        stream = Pending(x, self.out.fused(attended), self.out_norm)
+        return Pending(x, self.out.fused(attended), self.out_norm)
+
+    def mlp(self, stream: Pending) -> Pending:
         x, hidden = stream.project(self.mlp_norm, self.gate_up, gated=True)
         return Pending(x, self.down.fused(hidden), self.down_norm)
 
@@ -175,5 +177,5 @@ class LanguageModel(nn.Module):
             turned = q.new_empty(q.shape)
             targets = {"q_to": (turned, places), "kv_to": (cached, slots)}
             qk_norm_rope(q, k, v, turns, **targets, norm=layer.head_norm, pair_distance=distance)
-            stream = layer.after_attention(x, attend(turned, cached).flatten(1))
+            stream = layer.mlp(layer.after_attention(x, attend(turned, cached).flatten(1)))
         return stream
