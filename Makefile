@@ -37,9 +37,9 @@ BAGEL := --model ByteDance-Seed/BAGEL-7B-MoT --load-format dummy
 SIZES := --size 1024 --size 1328 --size 512
 bench: $(VENV)/.flash
 	$(BENCH) model $(QWEN) $(SIZES) --json bench-qwen.json
-	$(BENCH) model $(EDITOR) --no-new-shapes --json bench-qwen-edit.json
+	$(BENCH) model $(EDITOR) --repeats 1 --peer-steps 5 --no-new-shapes --json bench-qwen-edit.json
 	$(BENCH) model $(GLM) --no-new-shapes --json bench-glm.json
-	$(BENCH) model $(GLM) --size 832x1056 --sources 1 --no-new-shapes --json bench-glm-edit.json
+	$(BENCH) model $(GLM) --size 832x1056 --sources 1 --repeats 1 --no-new-shapes --json bench-glm-edit.json
 	$(BENCH) model $(BAGEL) --no-new-shapes --json bench-bagel.json
 	$(BENCH) model $(BAGEL) --size 512 --steps 20 --no-new-shapes --json bench-bagel-512.json
 	$(BENCH) model $(BAGEL) --sources 1 --repeats 1 --no-new-shapes --json bench-bagel-edit.json

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -137,10 +138,23 @@ def device_module():
     return SimpleNamespace(**calls, device=nullcontext)
 
 
+def _without_channels_last(function):
+    def checked(*arguments, **options):
+        on_meta = torch.device(options.get("device") or torch.get_default_device()).type == "meta"
+        assert on_meta or options.get("memory_format") != torch.channels_last
+        return function(*arguments, **options)
+
+    return checked
+
+
 @contextmanager
 def posing_as_ascend():
     """Gives CPU tensors to the Ascend platform. Yields the count of calls to each of its ops."""
     register()
     CALLS.clear()
-    with posing_as(Ascend, _module=staticmethod(device_module)):
+    with (
+        posing_as(Ascend, _module=staticmethod(device_module)),
+        mock.patch("torch.empty", _without_channels_last(torch.empty)),
+        mock.patch("torch.Tensor.contiguous", _without_channels_last(torch.Tensor.contiguous)),
+    ):
         yield CALLS

@@ -45,6 +45,10 @@ def custom_op(
 
         @wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
+            if torch.is_grad_enabled() and any(
+                isinstance(x, Tensor) and x.requires_grad for x in (*arguments, *options.values())
+            ):
+                raise ValueError(f"{name} has no gradient; call it under torch.no_grad()")
             return (op if torch.compiler.is_compiling() else function)(*arguments, **options)
 
         return cast(Function, call)

@@ -38,7 +38,10 @@ def _kernel(
 
 @custom_op(mutates=["target"])
 def copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
-    """`target[target_rows] = source[source_rows]`, for matrices of one width and distinct target rows."""
+    """`target[target_rows] = source[source_rows]`, for matrices of one width and distinct target rows.
+
+    Rows count from 0, never from the end. What one outside its matrix does depends on the device.
+    """
     expect("source", source, (None, None), source)
     expect("target", target, (None, source.shape[1]), source)
     expect("source_rows", source_rows, (None,), source, INDICES)

@@ -23,6 +23,7 @@ from ._launch import (
 )
 from .attention.tiled import absorb
 
+TILE_BYTES = 2**14  # of keys, so that any card has the shared memory
 SPLITS = 32  # whatever the batch, so that a row's result does not depend on the others
 
 
@@ -128,7 +129,8 @@ def decode_attention(q: Tensor, cache: Tensor, first: Tensor, last: Tensor) -> T
 
     totals, softmax = (q.new_empty(rows, heads, SPLITS, size, dtype=torch.float32) for size in (dim, 2))
     out = q.new_empty(q.shape)
-    shared = {"DIM": dim, "SPLITS": SPLITS, "BLOCK_DIM": max(next_power_of_2(dim), 16), **overlapping(q)}
+    block_dim = max(next_power_of_2(dim), 16)
+    shared = {"DIM": dim, "SPLITS": SPLITS, "BLOCK_DIM": block_dim, **overlapping(q)}
     with on_device_of(q):
         _split_kernel[(SPLITS, kv_heads, rows)](
             *(q.contiguous(), cache, first.contiguous(), last.contiguous(), totals, softmax),
@@ -136,7 +138,7 @@ def decode_attention(q: Tensor, cache: Tensor, first: Tensor, last: Tensor) -> T
             KV_HEADS=kv_heads,
             GROUP=heads // kv_heads,
             WIDE=multiplies_wide(q),
-            KEYS=64,
+            KEYS=min(max(TILE_BYTES // (block_dim * q.element_size()), 16), 64),
             BLOCK_GROUP=max(next_power_of_2(heads // kv_heads), 16),
             **shared,
         )

@@ -68,12 +68,22 @@ class LastLayout:
         return self._layout
 
 
+def _is_wrapped(module: nn.Module) -> bool:
+    """A wrapper that was removed leaves the module's own method behind."""
+    return "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward
+
+
+def _must_be_called(*modules: nn.Module) -> bool:
+    return any(_is_wrapped(each) or each._forward_hooks or each._forward_pre_hooks for each in modules)
+
+
 def _mlp(mlp: Any, x: Tensor) -> Tensor:
-    up = mlp.net[0].proj
-    plain = type(up) is nn.Linear and type(up.weight) is nn.Parameter
-    if plain and not ("forward" in vars(up) or up._forward_hooks or up._forward_pre_hooks):
-        return mlp.net[2](linear_gelu(x, up.weight, up.bias))
-    return mlp(x)  # an adapter, a quantised weight or a hook needs the layer to be called
+    activation, dropout, down = mlp.net
+    up = activation.proj
+    adapted = type(up) is not nn.Linear or type(up.weight) is not nn.Parameter  # or quantised
+    if adapted or _must_be_called(mlp, activation, up, dropout):
+        return mlp(x)
+    return down(linear_gelu(x, up.weight, up.bias))
 
 
 class FusedForward:
@@ -93,11 +103,12 @@ class FusedForward:
         modulate_index: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         block, attn, (batch, _, width) = self.block, self.block.attn, hidden_states.shape
-        _require_stock_attention(block)
+        _refuse_what_it_would_bypass(block)
         if joint_attention_kwargs or torch.is_grad_enabled():
             raise ValueError("a patched model takes no attention_kwargs but scale, and needs torch.no_grad()")
         layout = self.layout_of(batch, encoder_hidden_states_mask, image_rotary_emb, modulate_index)
         inputs, eps = (encoder_hidden_states, hidden_states), block.img_norm1.eps
+        temb = temb.unflatten(0, (1 + block.zero_cond_t, -1)).expand(-1, batch, -1).flatten(0, 1)
         modulations = [block.txt_mod(temb[:batch]).chunk(6, 1), block.img_mod(temb).chunk(6, 1)]
         q = hidden_states.new_empty(layout.queries.rows, attn.heads, width // attn.heads)
         kv = q.new_empty(len(q), 2, *q.shape[1:])
@@ -133,21 +144,28 @@ class FusedForward:
                 x.flatten(0, 1), shift, scale, update, gate, rows.choices, eps=eps
             )
             by_row = mlp_gate if len(mlp_gate) == 1 else mlp_gate[rows.choices]
-            results.append(summed.addcmul(by_row, _mlp(mlp, normed)).view(x.shape))
+            x = summed.addcmul(by_row, _mlp(mlp, normed)).view(x.shape)
+            results.append(x.nan_to_num(torch.nan) if x.dtype == torch.float16 else x)  # overflows saturate
         return results[0], results[1]
 
 
-def _require_stock_attention(block: Any) -> None:
+def _refuse_what_it_would_bypass(block: Any) -> None:
     processor = block.attn.processor
     if type(processor).__name__ != STOCK_PROCESSOR or processor._parallel_config is not None:
         raise ValueError("the patch would bypass this model's own attention processor or context parallelism")
+    attn = block.attn
+    head_norms = attn.norm_q, attn.norm_k, attn.norm_added_q, attn.norm_added_k
+    if _must_be_called(attn, *head_norms, block.img_norm1, block.img_norm2, block.txt_norm1, block.txt_norm2):
+        raise ValueError(
+            "the patch would bypass a hook on a block's attention or norms: a cache, or offloading?"
+        )
 
 
 def _blocks(pipeline: Any) -> list[Any]:
     blocks = list(getattr(getattr(pipeline, "transformer", pipeline), "transformer_blocks", []))
     if not blocks or any(type(block).__name__ != STOCK_BLOCK for block in blocks):
         raise ValueError(f"expected a Qwen-Image pipeline or its transformer, not {type(pipeline).__name__}")
-    if any("forward" in vars(block) and not isinstance(block.forward, FusedForward) for block in blocks):
+    if any(_is_wrapped(block) and not isinstance(block.forward, FusedForward) for block in blocks):
         raise ValueError(
             "the blocks have been wrapped by offloading or a cache: patch before that, unpatch after"
         )
@@ -158,7 +176,7 @@ def patch_diffusers(pipeline: Any) -> None:
     """Speed up a diffusers Qwen-Image pipeline or transformer in place, for inference. Editors work too."""
     blocks, layout_of = _blocks(pipeline), LastLayout()
     for block in blocks:
-        _require_stock_attention(block)
+        _refuse_what_it_would_bypass(block)
     for block in blocks:
         block.forward = FusedForward(block, layout_of)
 

@@ -90,6 +90,7 @@ class Ascend(Accelerator):
     name = "ascend"
     device_type = "npu"
     collective_backend = "hccl"
+    map_format = torch.contiguous_format  # torch_npu refuses channels-last
     native_ops = {
         "attention": _attention,
         "linear_gelu": _linear_gelu,

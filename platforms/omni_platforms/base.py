@@ -43,6 +43,7 @@ class Platform(ABC):
     device_type: ClassVar[str]
     default_dtype: ClassVar[torch.dtype]
     collective_backend: ClassVar[str]
+    map_format: ClassVar[torch.memory_format] = torch.channels_last  # of convolutions' maps and weights
     fewest_multiplied_rows: ClassVar[int] = 1  # below this, Triton leaves the matrix units idle
     flash_libraries: ClassVar[Mapping[str, FlashLibrary]] = {}  # by the backend's name
     # The vendor's own ops, under the names and signatures of `omni_kernels`' references. They serve where

@@ -217,7 +217,8 @@ def test_a_bad_request_is_refused_at_submit(engine, options, message):
     ("options", "message"),
     [
         ({"dtype": torch.float16}, "float16 overflows"),
-        ({"device": "gpu"}, "not a name like"),
+        ({"device": "gpu"}, "is not supported; choose from cuda, npu, cpu"),
+        ({"device": "cpu:x"}, "not a name like"),
         ({"device": "meta"}, "not supported"),
         ({"device": "cuda:99"}, "not available|no device"),
         ({"device": "cpu,cpu"}, r"names 2 device\(s\) for 1 rank"),

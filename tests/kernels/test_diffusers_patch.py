@@ -18,11 +18,13 @@ def denoiser(**options):
 
 
 @torch.no_grad()
-def predict(model, mask=((1, 1, 1),), grids=((1, 3, 2),), masked=True):
+def predict(model, mask=((1, 1, 1),), grids=((1, 3, 2),), masked=True, times=None):
     generator, mask = torch.Generator().manual_seed(0), torch.tensor(mask, device=model.device)
     patches = sum(rows * columns for _, rows, columns in grids)
-    shapes = (len(mask), patches, 64), (*mask.shape, 8), (len(mask),)
-    x, text, time = (torch.randn(shape, generator=generator).to(model.device) for shape in shapes)
+    shapes = (len(mask), patches, 64), (*mask.shape, 8), (times or len(mask),)
+    x, text, time = (
+        torch.randn(shape, generator=generator).to(model.device, model.dtype) for shape in shapes
+    )
     return model(x, text, mask if masked else None, time.sigmoid(), [list(grids)] * len(mask)).sample
 
 
@@ -55,19 +57,29 @@ def test_masks_batches_and_sources(triton_device, edits):
     for case in [
         {"masked": False},
         {"mask": [(1, 0, 1, 1), (1, 1, 0, 0)]},
-        {"mask": [(0, 0, 0, 1), (1,) * 4]},
+        {"mask": [(0, 0, 0, 1), (1,) * 4], "times": 1},
     ]:
         assert_same(predict(patched, grids=grids, **case), predict(stock, grids=grids, **case))
 
 
-def test_a_layer_with_an_adapter_is_still_called():
+@pytest.mark.parametrize("layer", ["img_mlp", "img_mlp.net.0", "txt_mlp.net.0.proj", "attn.to_v"])
+def test_a_layer_with_an_adapter_is_still_called(layer):
     model = denoiser()
     before = predict(model)
-    model.transformer_blocks[0].img_mlp.net[0].proj.register_forward_hook(lambda layer, x, out: 2 * out)
+    model.transformer_blocks[0].get_submodule(layer).register_forward_hook(lambda _, x, out: 2 * out)
     expected = predict(model)
     patch_diffusers(model)
     assert_same(predict(model), expected)
     assert not torch.allclose(before, expected, atol=0.01)
+
+
+def test_float16_overflow_saturates_as_it_does_unpatched():
+    model = denoiser().half()
+    model.transformer_blocks[0].txt_mlp.net[2].bias.data[0] = 65000
+    model.transformer_blocks[0].txt_mod[1].bias.data[5 * 32] = 30
+    expected = predict(model)
+    patch_diffusers(model)
+    torch.testing.assert_close(predict(model), expected, rtol=0.02, atol=0.02)
 
 
 def test_patched_blocks_compile_whole():
@@ -86,6 +98,11 @@ def test_what_it_would_bypass_is_refused():
     cached.enable_cache(FirstBlockCacheConfig())
     with pytest.raises(ValueError, match="patch before that"):
         patch_diffusers(cached)
+    cached.disable_cache()
+    patch_diffusers(cached)
+    cached.transformer_blocks[0].attn.register_forward_pre_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="would bypass a hook"):
+        predict(cached)
     custom.transformer_blocks[1].attn.processor = object()
     with pytest.raises(ValueError, match="own attention processor"):
         patch_diffusers(custom)

@@ -98,6 +98,7 @@ def test_each_wrong_tensor_is_refused(sample, spoil):
         (lambda z: fused_linear(z(1, 8), z(4, 8).half()), "weight is torch.float16, expected torch.float32"),
         (lambda z: decode_attention(z(1, 3, 8), z(5, 2, 2, 8), *z(2, 1).int()), "heads that divide"),
         (lambda z: attention(*z(3, 5, 1, 8), Sequences.of([3, 3], "cpu")), r"expected \[6, any, any\]"),
+        (lambda z: fused_linear(z(1, 8), weight=z(4, 8, requires_grad=True)), "has no gradient"),
         (lambda z: Sequences.of([7, -2], "cpu"), "cannot be -2 rows long"),
     ],
 )

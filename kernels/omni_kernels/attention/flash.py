@@ -51,6 +51,8 @@ def _find(backend: str, platform: Platform, dtype: torch.dtype, head_dim: int) -
             if torch.allclose(out, probe, rtol=0.01):
                 return function
             failures.append(f"{name} gives a wrong result")
+        except torch.OutOfMemoryError:  # it may pass, so it must not be remembered
+            raise
         except Exception as error:  # a build for another torch can fail in any way
             if not (isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")):
                 failures.append(f"{name} fails: {type(error).__name__}: {error}")

@@ -91,7 +91,11 @@ def _allocate(module: nn.Module, context: Context) -> None:
     # Module.to_empty would also wipe the buffers, which no checkpoint fills.
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False)):
-            empty = torch.empty_like(parameter, device=context.device, dtype=context.dtype)
+            for_maps = parameter.ndim == 4 and parameter.stride(1) == 1
+            layout = context.platform.map_format if for_maps else torch.contiguous_format
+            empty = torch.empty(
+                parameter.shape, device=context.device, dtype=context.dtype, memory_format=layout
+            )
             setattr(layer, name, nn.Parameter(empty, requires_grad=False))
 
 

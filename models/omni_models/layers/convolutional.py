@@ -1,4 +1,4 @@
-"""The encoder and decoder that every family's autoencoder is a case of. Maps are channels-last."""
+"""The encoder and decoder that every family's autoencoder is a case of, channels-last where possible."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from omni_kernels import group_norm
+from omni_platforms import platform_of
 
 from ..checkpoint.loading import Piece, Pieced
+
+
+def as_map(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=platform_of(x.device).map_format)
 
 
 def pixel_rows(x: Tensor) -> Tensor:
@@ -144,7 +149,7 @@ class Encoder(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """The posterior's mean and log variance, as two halves of the channels."""
-        x = self.conv_in(pixels.contiguous(memory_format=torch.channels_last))
+        x = self.conv_in(as_map(pixels))
         for layer in chain(*self.levels, self.middle):  # one flat loop, so that no caller keeps a map alive
             x = layer(x)
         return self.mixer(self.conv_out(self.norm_out(x, overwrite=True)))
@@ -164,7 +169,7 @@ class Decoder(nn.Module):
         self.norm_out, self.conv_out = design.norm(design.widths[0]), design.conv(design.widths[0], 3, 3)
 
     def forward(self, latents: Tensor) -> Tensor:
-        x = self.conv_in(self.mixer(latents.contiguous(memory_format=torch.channels_last)))
+        x = self.conv_in(self.mixer(as_map(latents)))
         for layer in chain(self.middle, *self.levels):
             x = layer(x)
         return self.conv_out(self.norm_out(x, overwrite=True))
