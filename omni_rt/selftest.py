@@ -1,5 +1,6 @@
 """What `omni-rt selftest` runs: every kernel and attention backend against its reference, then a model."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -39,10 +40,15 @@ class Check(NamedTuple):
         )
 
 
+def relative_error(value: Tensor, truth: Tensor) -> float:
+    return ((value.double() - truth.double()).norm() / truth.double().norm()).item()
+
+
 def _difference(got: Tensor, exact: Tensor) -> float:
     if not exact.is_floating_point():
         return float(not torch.equal(got, exact))
-    return ((got.double() - exact).norm() / exact.double().norm()).nan_to_num(torch.inf).item()
+    error = relative_error(got, exact)
+    return math.inf if math.isnan(error) else error  # or `max` could pass over it
 
 
 def _kernel_error(sample: Sample, platform: Platform, **options: str) -> float:

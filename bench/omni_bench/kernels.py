@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import import_module
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 import omni_kernels
+from omni_kernels.samples import Sample
 from omni_models.context import Context
 from omni_models.tokens.language_model import LanguageConfig
 
@@ -92,11 +92,12 @@ def _decoding_cases(config: LanguageConfig, context: Context) -> Iterator[Case]:
 
 
 def _measure(case: Case, context: Context, ceiling: float, duration: float) -> Row:
-    sets = [case.arguments() for _ in range(TENSOR_SETS)]
-    functions = getattr(omni_kernels, case.op), import_module(f"omni_kernels.{case.op}").reference
+    sets = [Sample(case.op, case.shape, *case.arguments()) for _ in range(TENSOR_SETS)]
     ours, reference = (
-        seconds_per_kernel([partial(function, *a, **k) for a, k in sets], context.platform, duration)
-        for function in functions
+        seconds_per_kernel(
+            [partial(function, *s.arguments, **s.options) for s in sets], context.platform, duration
+        )
+        for function in (sets[0].function, sets[0].reference)
     )
     rate = case.elements_moved * context.dtype.itemsize / ours
     return {

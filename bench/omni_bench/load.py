@@ -12,8 +12,9 @@ from safetensors.torch import save_file
 
 from omni_models.checkpoint.source import FolderCheckpoint
 from omni_models.context import Context
+from omni_rt.selftest import relative_error
 
-from . import parity, peer
+from . import peer
 from .families.base import DiffusersFamily
 from .report import Report
 from .timing import free
@@ -67,5 +68,5 @@ def run(family: DiffusersFamily, scratch: Path | None, context: Context, report:
             lambda denoiser: denoiser(*family.arguments(denoiser, GRID, 1.0)),
         )
     row = {"GiB": size / 2**30, "ours_s": mine, "diffusers_s": theirs}
-    row["output_difference"] = parity.relative_error(got, expected)
+    row["output_difference"] = relative_error(got, expected)
     report.add("Loading the denoiser from files just written (so cached, where memory allows)", [row])

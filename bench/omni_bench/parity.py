@@ -10,6 +10,7 @@ from torch import Tensor
 import omni_rt
 from omni_models.context import Context
 from omni_models.layers.embeddings import Grid
+from omni_rt.selftest import relative_error
 
 from . import peer, prior
 from .families import Family
@@ -22,10 +23,6 @@ from .workload import GuidedStep, noise_pictures
 SIGMAS = (1.0, 0.75, 0.5)  # exact in bfloat16; elsewhere diffusers' rounded timestep swamps the comparison
 ALLOWED_ERROR_RATIO = 1.2
 ALLOWED_LEVELS = 1
-
-
-def relative_error(value: Tensor, truth: Tensor) -> float:
-    return ((value.double() - truth.double()).norm() / truth.double().norm()).item()
 
 
 def compare_rounding(mine: Tensor, theirs: Tensor, truth: Tensor) -> Row:

@@ -8,12 +8,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from ..latents import AutoencoderConfig
 from ..layers.convolutional import Design, GroupNorm
-from ..layers.joint_attention import Heads
+from ..layers.stream import BlockSizes
 from ..tokens.language_model import LanguageConfig
 
 
 @dataclass(frozen=True)
-class DenoiserConfig:
+class DenoiserConfig(BlockSizes):
     num_layers: PositiveInt = 30
     num_attention_heads: PositiveInt = 64
     attention_head_dim: Annotated[PositiveInt, Field(multiple_of=4)] = 40
@@ -23,14 +23,6 @@ class DenoiserConfig:
     condition_dim: PositiveInt = 256
     prior_vq_quantizer_codebook_size: PositiveInt = 16384
     patch_size: Literal[2] = 2
-
-    @property
-    def width(self) -> int:
-        return self.num_attention_heads * self.attention_head_dim
-
-    @property
-    def heads(self) -> Heads:
-        return Heads(self.num_attention_heads, self.num_attention_heads, self.attention_head_dim)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,26 @@ from torch import Tensor, nn
 
 from omni_platforms.collectives import Group
 
+from .joint_attention import Heads
 from .linear import ColumnLinear, RowLinear, join_columns
 from .norm import Residual
 
 STEPS_MODULATED_AT_ONCE = 64
+
+
+class BlockSizes:
+    """What follows from the two sizes that every denoiser's config has."""
+
+    num_attention_heads: int
+    attention_head_dim: int
+
+    @property
+    def width(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.num_attention_heads, self.num_attention_heads, self.attention_head_dim)
 
 
 class Stream(nn.Module):

@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from ..layers.joint_attention import Heads
+from ..layers.stream import BlockSizes
 
 
 @dataclass(frozen=True)
-class DenoiserConfig:
+class DenoiserConfig(BlockSizes):
     num_layers: PositiveInt = 60
     num_attention_heads: PositiveInt = 24
     attention_head_dim: PositiveInt = 128
@@ -26,11 +26,3 @@ class DenoiserConfig:
     def __post_init__(self) -> None:
         if sum(self.axes_dims_rope) != self.attention_head_dim or any(n % 2 for n in self.axes_dims_rope):
             raise ValueError("axes_dims_rope must be even numbers that add up to attention_head_dim")
-
-    @property
-    def width(self) -> int:
-        return self.num_attention_heads * self.attention_head_dim
-
-    @property
-    def heads(self) -> Heads:
-        return Heads(self.num_attention_heads, self.num_attention_heads, self.attention_head_dim)
