@@ -51,7 +51,7 @@ class Engine:
         from .runners.start import start_runner
 
         runner = start_runner(plan)
-        self._model, self._scheduler = plan.model, Scheduler(runner)
+        self._model, self._scheduler = plan.model, Scheduler(runner, plan.max_queued_requests)
         self._close = weakref.finalize(self, self._scheduler.close)  # also runs at exit
         self.attention_backend: str = runner.attention_backend
         devices = ", ".join(map(str, plan.devices))

@@ -70,6 +70,9 @@ class EngineOptions(TypedDict, total=False):
         Literal["auto", "dummy"] | None,
         Field(description="'dummy' makes random weights at a known model's sizes, with no download."),
     ]
+    max_queued_requests: Annotated[
+        Count | None, Field(description="Requests that may wait; one more is refused. Default: 256.")
+    ]
 
 
 @with_config(ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True))

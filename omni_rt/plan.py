@@ -40,6 +40,7 @@ class Plan:
     devices: list[torch.device]
     dtype: torch.dtype
     attention_backend: str | None
+    max_queued_requests: int = 256
 
     @classmethod
     def make(cls, model: object, given: Mapping[str, Any]) -> "Plan":
@@ -68,7 +69,14 @@ class Plan:
         dtype = (
             getattr(torch, options["dtype"]) if "dtype" in options else platform_of(devices[0]).default_dtype
         )
-        return cls(opened, layout, devices, dtype, backend)
+        return cls(
+            opened,
+            layout,
+            devices,
+            dtype,
+            backend,
+            options.get("max_queued_requests", cls.max_queued_requests),
+        )
 
     def check_weights(self) -> None:
         """Before several ranks load: see that each device could hold its ranks, then download and check."""

@@ -17,6 +17,15 @@ if TYPE_CHECKING:
     from omni_models.request import Request
 
 
+class QueueFull(EngineError):
+    """The request was refused, and may be submitted again later."""
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+
+
 class _Entry(NamedTuple):
     request: "Request"
     on_progress: Callable[[Progress], object] | None
@@ -33,8 +42,8 @@ def _fail(future: Future[Result], error: BaseException) -> None:
 
 
 class Scheduler:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, most_queued: int) -> None:
+        self._runner, self._most_queued = runner, most_queued
         self._queue: deque[_Entry] = deque()  # the first is the one running
         self._changed = threading.Condition()
         self._refusal: str | None = None
@@ -46,6 +55,11 @@ class Scheduler:
     @property
     def stopped(self) -> bool:
         return self._refusal is not None
+
+    def load(self) -> Load:
+        with self._changed:
+            live = [not entry.future.done() for entry in self._queue]
+        return Load(sum(live[:1]), sum(live[1:]))
 
     def _is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
@@ -59,6 +73,8 @@ class Scheduler:
         with self._changed:
             if self._refusal is not None:
                 raise EngineError(self._refusal)
+            if self.load().waiting >= self._most_queued:
+                raise QueueFull(f"{self._most_queued} requests are waiting, which is max_queued_requests")
             self._queue.append(entry)
             self._changed.notify()
         return entry.future
