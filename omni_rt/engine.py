@@ -13,6 +13,7 @@ from omni_models.errors import RequestError
 
 from .job import Job
 from .options import EngineOptions, RequestOptions, check_request
+from .policy import Limits, cost_of
 from .results import Progress, Result
 from .scheduler import Scheduler
 
@@ -31,7 +32,7 @@ def _warn_caller(note: str) -> None:
 
 
 class Engine:
-    """Loads `model` (a hub id, a folder or "demo") and runs requests in the order they come.
+    """Loads `model` (a hub id, a folder or "demo") and runs requests, several at a time where that pays.
 
     Safe to share between threads. Use it as a context manager, or call `close()`.
     """
@@ -51,11 +52,14 @@ class Engine:
         from .runners.start import start_runner
 
         runner = start_runner(plan)
-        self._model, self._scheduler = plan.model, Scheduler(runner, plan.max_queued_requests)
+        self._model, self._dtype = plan.model, plan.dtype
+        self._scheduler = Scheduler(runner, Limits(plan.most_running, plan.most_queued, runner.spare_memory))
         self._close = weakref.finalize(self, self._scheduler.close)  # also runs at exit
         self.attention_backend: str = runner.attention_backend
         devices = ", ".join(map(str, plan.devices))
         log.info("%s on %s, with %s attention", plan.model.checkpoint.name, devices, self.attention_backend)
+        if runner.placement:
+            _warn_caller(f"to fit in memory, some weights wait on the host. {runner.placement}")
 
     def submit(
         self,
@@ -70,7 +74,8 @@ class Engine:
         request, notes = self._model.resolve(check_request(prompt, options))
         for note in notes:
             _warn_caller(note)
-        return Job(self._scheduler.submit(request, on_progress), self)
+        memory = self._model.workspace(request, self._dtype).total
+        return Job(self._scheduler.submit(request, on_progress, cost_of(request), memory), self)
 
     def generate(
         self,

@@ -1,5 +1,7 @@
 """Every option, declared once for Python, the command line and config files. None means unset."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from os import PathLike
@@ -14,6 +16,7 @@ from omni_models.validation import refuse_unknown, validate
 
 from .picture_input import read_mask, read_picture
 
+MOST_LORAS = 16
 MOST_SOURCES = 16  # a model may take fewer; this bounds what is decoded before one is asked
 
 
@@ -40,9 +43,30 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _absolute(path: object) -> object:
+    """So that it means the same later, and in a worker."""
+    if not isinstance(path, str | PathLike):
+        return path
+    if "\0" in (name := os.fsdecode(path)) or not name:
+        raise ValueError("it is not a file's name")
+    return os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 (Path's can raise)
+
+
+def _scaled_files(given: Any) -> object:
+    def scaled(one: Any) -> object:
+        if isinstance(one, list | tuple):
+            return tuple(one)
+        found = re.fullmatch(r"(.+):([-+]?[\d.]+)", one) if isinstance(one, str) else None
+        return (found[1], float(found[2])) if found and not os.path.lexists(one) else (one, 1.0)
+
+    several = isinstance(given, list | tuple) and not (len(given) == 2 and isinstance(given[1], Real))
+    return list(map(scaled, given if several else [given]))
+
+
 Int = Annotated[int, BeforeValidator(_plain_number)]
 Count = Annotated[Int, Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_plain_number)]
+File = Annotated[str | PathLike[str], BeforeValidator(_absolute)]
 Picture = str | PathLike[str] | bytes | Image  # `picture_input` checks these, and pydantic lets them by
 Text = Annotated[str, Field(max_length=32768), AfterValidator(_encodable)]
 
@@ -60,6 +84,18 @@ class EngineOptions(TypedDict, total=False):
         Field(description="bfloat16 (the default on a GPU) or float32 (on a CPU)."),
     ]
     revision: Annotated[str | None, Field(description="Branch, tag or commit of a model on the hub.")]
+    transformer: Annotated[
+        File | None,
+        Field(description="One .safetensors file, bf16 or FP8, that replaces Qwen-Image's denoiser."),
+    ]
+    quantization: Annotated[
+        Literal["fp8", "fp8-all"] | None,
+        Field(description="'fp8' keeps the sensitive layers in bfloat16; 'fp8-all' takes every block's."),
+    ]
+    memory_limit_gib: Annotated[
+        Number | None,
+        Field(gt=0, le=2**20, description="The most device memory for each rank. Default: what is free."),
+    ]
     tensor_parallel_size: Annotated[Count | None, Field(description="Ranks that split the weights.")]
     cfg_parallel_size: Annotated[Count | None, Field(description="Ranks that split the guidance branches.")]
     ulysses_degree: Annotated[Count | None, Field(description="Ranks that split the tokens.")]
@@ -69,6 +105,9 @@ class EngineOptions(TypedDict, total=False):
     load_format: Annotated[
         Literal["auto", "dummy"] | None,
         Field(description="'dummy' makes random weights at a known model's sizes, with no download."),
+    ]
+    max_num_seqs: Annotated[
+        Count | None, Field(le=64, description="Requests that may run together, memory allowing. Default: 8.")
     ]
     max_queued_requests: Annotated[
         Count | None, Field(description="Requests that may wait; one more is refused. Default: 256.")
@@ -106,6 +145,15 @@ class RequestOptions(TypedDict, total=False):
     top_p: Annotated[Number | None, Field(gt=0, le=1, description="Draw from this much of the probability.")]
     repetition_penalty: Annotated[
         Number | None, Field(ge=0.01, le=100, description="Above 1, tokens already seen are less likely.")
+    ]
+    lora: Annotated[
+        Annotated[Sequence[tuple[File, Number]], BeforeValidator(_scaled_files), Field(max_length=MOST_LORAS)]
+        | None,
+        Field(description="A LoRA file or PEFT folder, as PATH or PATH:SCALE; repeat it for several."),
+    ]
+    cache_threshold: Annotated[
+        Number | None,
+        Field(ge=0, description="Skip steps that would change little; try 0.2. Default: 0, off."),
     ]
     extra_args: Annotated[
         dict[str, Any] | None, Field(description="The family's own settings, such as {flow_shift: 3}.")

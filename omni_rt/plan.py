@@ -1,7 +1,6 @@
 """Everything that can be settled, and refused, before any weights load."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 
 from omni_kernels.attention import NAMES, choose_backend
-from omni_models.checkpoint.loading import require_room
 from omni_models.context import Layout
 from omni_models.errors import RequestError
 from omni_models.model import Model
@@ -19,6 +17,9 @@ from omni_platforms import choose_devices, platform_of
 
 from .launch import PARALLEL_SIZES, RollCall, joins_launched_ranks, launched_ranks
 from .options import check_engine_options
+
+MAX_NUM_SEQS = 8
+MAX_QUEUED_REQUESTS = 256
 
 
 def _devices(wanted: str | None, ranks: int) -> list[torch.device]:
@@ -39,8 +40,20 @@ class Plan:
     layout: Layout
     devices: list[torch.device]
     dtype: torch.dtype
-    attention_backend: str | None
-    max_queued_requests: int = 256
+    options: dict[str, Any]  # as they were given, checked, and plain enough for JSON
+
+    @property
+    def memory_limit(self) -> int | None:
+        return int(self.options["memory_limit_gib"] * 2**30) if "memory_limit_gib" in self.options else None
+
+    @property
+    def most_running(self) -> int:
+        """Under torchrun each rank has its own scheduler, and they agree only if they keep to one order."""
+        return 1 if joins_launched_ranks(self.options) else self.options.get("max_num_seqs", MAX_NUM_SEQS)
+
+    @property
+    def most_queued(self) -> int:
+        return self.options.get("max_queued_requests", MAX_QUEUED_REQUESTS)
 
     @classmethod
     def make(cls, model: object, given: Mapping[str, Any]) -> "Plan":
@@ -58,9 +71,17 @@ class Plan:
         options = check_engine_options(given)
         if (backend := options.get("attention_backend")) is not None:
             refuse_unknown([backend], NAMES, "attention_backend")
+        if joins_launched_ranks(options) and (
+            options.get("max_num_seqs", 1) > 1 or "max_queued_requests" in options
+        ):
+            raise RequestError(
+                "under torchrun requests run in turn: leave out max_num_seqs and max_queued_requests"
+            )
         layout = Layout(*(options.get(size, 1) for size in PARALLEL_SIZES))
         name = model if isinstance(model, str) else os.path.abspath(model)  # noqa: PTH100 (never "demo")
-        opened = open_model(name, options.get("revision"), options.get("load_format") == "dummy")
+        opened = open_model(
+            name, options.get("revision"), options.get("load_format") == "dummy", options.get("transformer")
+        )
         opened.check_layout(layout)
         try:
             devices = _devices(options.get("device"), layout.ranks)
@@ -69,25 +90,24 @@ class Plan:
         dtype = (
             getattr(torch, options["dtype"]) if "dtype" in options else platform_of(devices[0]).default_dtype
         )
-        return cls(
-            opened,
-            layout,
-            devices,
-            dtype,
-            backend,
-            options.get("max_queued_requests", cls.max_queued_requests),
-        )
+        return cls(opened, layout, devices, dtype, options)
 
     def check_weights(self) -> None:
-        """Before several ranks load: see that each device could hold its ranks, then download and check."""
-        size = self.model.parameters_a_rank(self.layout) * self.dtype.itemsize
-        for device, ranks in Counter(self.devices).items():
-            require_room(self.model.checkpoint, size * ranks, device, platform_of(device).total_memory())
+        """Before several ranks load: see that the machine could hold them, then download and check."""
+        size = len(self.devices) * self.model.size_a_rank(
+            self.layout, self.dtype, self.options.get("quantization")
+        )
+        places = {*self.devices, torch.device("cpu")}
+        self.model.require_room(
+            size, sum(platform_of(place).total_memory() for place in places), "this machine"
+        )
         self.model.check_weights()
 
     def choose_attention(self, device: torch.device) -> str:
         """Tries the backends on the device, so it is left to the process that will use it."""
         try:
-            return choose_backend(self.attention_backend, device, self.dtype, self.model.head_dim)
+            return choose_backend(
+                self.options.get("attention_backend"), device, self.dtype, self.model.head_dim
+            )
         except ValueError as error:
             raise RequestError(str(error)) from None

@@ -1,15 +1,16 @@
-"""Schedule, run, record: one thread that steps through the queued requests, first come first served."""
+"""Schedule, run, record: one thread that steps through the requests, which join and leave between steps."""
 
 import threading
 import traceback
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NoReturn
 
 from omni_models.errors import EngineError
 
+from .policy import Limits, Load, Policy, Ticket
 from .results import Progress, Result
 from .runners import Broken, Runner
 
@@ -21,15 +22,11 @@ class QueueFull(EngineError):
     """The request was refused, and may be submitted again later."""
 
 
-class Load(NamedTuple):
-    running: int
-    waiting: int
-
-
-class _Entry(NamedTuple):
-    request: "Request"
+@dataclass(eq=False)
+class _Entry(Ticket):
+    steps: Generator[Progress, None, Result]
     on_progress: Callable[[Progress], object] | None
-    future: Future[Result]  # never marked as running, so that it can be cancelled at any time
+    future: Future[Result] = field(default_factory=Future)  # never marked as running, so it can be cancelled
 
 
 def _preview_too_late() -> NoReturn:
@@ -42,15 +39,14 @@ def _fail(future: Future[Result], error: BaseException) -> None:
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, most_queued: int) -> None:
-        self._runner, self._most_queued = runner, most_queued
-        self._queue: deque[_Entry] = deque()  # the first is the one running
+    def __init__(self, runner: Runner, limits: Limits) -> None:
+        self._runner, self._policy = runner, Policy[_Entry](limits)
         self._changed = threading.Condition()
         self._refusal: str | None = None
         self._may_be_stuck = False
         self._thread = threading.Thread(target=self._serve, name="omni_rt engine", daemon=True)
         self._thread.start()
-        runner.on_silence(self._give_up, is_busy=lambda: bool(self._queue))
+        runner.on_silence(self._give_up, is_busy=lambda: bool(self._policy.tickets))
 
     @property
     def stopped(self) -> bool:
@@ -58,8 +54,8 @@ class Scheduler:
 
     def load(self) -> Load:
         with self._changed:
-            live = [not entry.future.done() for entry in self._queue]
-        return Load(sum(live[:1]), sum(live[1:]))
+            started = [entry.stage is not None for entry in self._policy.tickets if not entry.future.done()]
+        return Load(sum(started), len(started) - sum(started))
 
     def _is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
@@ -68,14 +64,16 @@ class Scheduler:
         if self._is_current_thread():
             raise EngineError("on_progress cannot wait for its own engine; submit() there, and wait outside")
 
-    def submit(self, request: "Request", on_progress: Callable[[Progress], object] | None) -> Future[Result]:
-        entry = _Entry(request, on_progress, Future())
+    def submit(
+        self, request: "Request", on_progress: Callable[[Progress], object] | None, cost: int, memory: int
+    ) -> Future[Result]:
+        entry = _Entry(self._runner.run(request), on_progress, cost=cost, memory=memory)
         with self._changed:
             if self._refusal is not None:
                 raise EngineError(self._refusal)
-            if self.load().waiting >= self._most_queued:
-                raise QueueFull(f"{self._most_queued} requests are waiting, which is max_queued_requests")
-            self._queue.append(entry)
+            if self.load().waiting >= (most := self._policy.limits.waiting) and not self._runner.has_peers:
+                raise QueueFull(f"{most} requests are waiting, which is max_queued_requests")
+            self._policy.add(entry)
             self._changed.notify()
         return entry.future
 
@@ -90,7 +88,7 @@ class Scheduler:
         with self._changed:
             self._refusal = self._refusal or refusal
             self._changed.notify()
-            return list(self._queue)
+            return list(self._policy.tickets)
 
     def _break(self, cause: str) -> None:
         refusal = f"the engine has stopped: {cause}"
@@ -98,26 +96,48 @@ class Scheduler:
             _fail(entry.future, EngineError(refusal))
 
     def _give_up(self, cause: str) -> None:
-        self._may_be_stuck = bool(self._queue)  # in a collective that will never finish
+        self._may_be_stuck = bool(self._policy.tickets)  # in a collective that will never finish
         self._break(cause)
 
     def _serve(self) -> None:
         with closing(self._runner):
             while self._wait_for_work():
-                self._run(self._queue[0])
-                with self._changed:
-                    self._queue.popleft()
+                self._round()
+            for entry in list(self._policy.tickets):
+                self._retire(entry)
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self.stopped)
+            self._changed.wait_for(lambda: self._policy.tickets or self.stopped)
             return not self.stopped
 
-    def _run(self, entry: _Entry) -> None:
+    def _round(self) -> None:
+        with self._changed:
+            # With peers, a request can be dropped only in its turn, when all the ranks are asked.
+            ended = [] if self._runner.has_peers else [e for e in self._policy.tickets if e.future.done()]
+            chosen = ended or self._policy.choose()
+            for entry in chosen:
+                entry.stage = entry.stage or (None if ended else "starting")
+        for entry in chosen:
+            if not (self.stopped or self._step(entry)):
+                self._retire(entry)
+
+    def _retire(self, entry: _Entry) -> None:
         try:
-            with closing(self._runner.run(entry.request)) as steps:
-                while not self._runner.any_rank(entry.future.done()):
-                    self._report(entry, next(steps))
+            entry.steps.close()
+        except Exception as error:  # a worker has died, or was ended
+            self._break(str(error))
+        with self._changed:
+            self._policy.remove(entry)
+
+    def _step(self, entry: _Entry) -> bool:
+        """Whether there is another."""
+        try:
+            if not self._runner.any_rank(entry.future.done()):
+                progress = next(entry.steps)
+                entry.stage = progress.stage
+                self._report(entry, progress)
+                return True
             _fail(entry.future, EngineError("the request was cancelled, or failed, on another rank"))
         except StopIteration as finished:
             with suppress(InvalidStateError):
@@ -128,6 +148,7 @@ class Scheduler:
             for link in filter(None, (error, error.__cause__)):
                 traceback.clear_frames(link.__traceback__)  # or the error would keep their tensors alive
             _fail(entry.future, error)
+        return False
 
     def _report(self, entry: _Entry, progress: Progress) -> None:
         try:

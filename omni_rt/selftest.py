@@ -18,6 +18,7 @@ from .engine import Engine
 
 # Relative L2 error against float32 on the CPU. One rounding to bfloat16 is about a fifth of its limit.
 KERNEL_LIMITS = {torch.bfloat16: torch.finfo(torch.bfloat16).eps, torch.float32: 1e-5}
+FP8_LIMIT = 0.05  # one rounding is 0.027, and two types round apart
 PICTURE_LIMIT = 0.5  # mean levels of 255; bfloat16 on a CPU gives a tenth of this
 DEMO_PROMPT = "a small white ring at the top left on a purple background"
 
@@ -54,7 +55,7 @@ def _difference(got: Tensor, exact: Tensor) -> float:
 def _kernel_error(sample: Sample, platform: Platform, **options: str) -> float:
     exact = sample.map(lambda x: x.float() if x.is_floating_point() else x).results(sample.reference)
     with platform.activated():
-        got = sample.map(lambda x: x.to(platform.device)).results(partial(sample.function, **options))
+        got = sample.to(platform.device).results(partial(sample.function, **options))
     return max(_difference(mine.cpu(), theirs) for mine, theirs in zip(got, exact, strict=True))
 
 
@@ -77,7 +78,11 @@ def kernel_checks(platform: Platform, heads: int = 32) -> Iterator[Check]:
             usable = [{"backend": name} for name, why in backends.items() if why is None]
             for options in usable if sample.op == "attention" else [{}]:
                 name = f"{sample.op} ({', '.join([*options.values(), *details])})"
-                yield Check(name, limit, partial(_kernel_error, sample, platform, **options))
+                yield Check(
+                    name,
+                    FP8_LIMIT if sample.gives_fp8 else limit,
+                    partial(_kernel_error, sample, platform, **options),
+                )
 
 
 def checks(platform: Platform) -> Iterator[Check]:

@@ -81,3 +81,24 @@ def glm_engine(tiny_glm):
 
     with omni_rt.Engine(tiny_glm, device="cpu") as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def families(tiny, tiny_glm):
+    """For each family, a tiny checkpoint and a request that uses most of it."""
+    from bagel_cases import CHECKPOINT
+    from pictures import scene
+    from tiny_checkpoint import SMALL
+    from tiny_glm import EDIT
+
+    thought = {"extra_args": {"think": True}, "max_tokens": 4}
+    return {
+        "qwen": (tiny, SMALL | {"prompt": "a red circle"}),
+        "glm": (tiny_glm, EDIT | {"image": scene(64, 96)}),
+        "bagel": (CHECKPOINT, SMALL | thought | {"prompt": "a cat", "num_inference_steps": 4}),
+    }
+
+
+@pytest.fixture(params=["qwen", "glm", "bagel"])
+def family(request, families):
+    return families[request.param]

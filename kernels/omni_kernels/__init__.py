@@ -8,12 +8,14 @@ from .attention import Sequences, attention, attention_backends
 from .copy_rows import copy_rows
 from .decode_attention import decode_attention
 from .diffusers_patch import patch_diffusers, unpatch_diffusers
+from .fp8_linear import fp8_linear
 from .fused_linear import fused_linear
 from .group_norm import group_norm
 from .linear_gelu import linear_gelu
-from .modulated_norm import modulated_norm
+from .modulated_norm import modulated_norm, modulated_norm_fp8
 from .qk_norm_rope import HeadNorm, qk_norm_rope
-from .residual_norm import residual_norm
+from .quantize import quantize
+from .residual_norm import residual_norm, residual_norm_fp8
 from .rms_norm import rms_norm
 from .sample import sample
 from .swiglu import swiglu
@@ -25,13 +27,17 @@ __all__ = [
     "attention_backends",
     "copy_rows",
     "decode_attention",
+    "fp8_linear",
     "fused_linear",
     "group_norm",
     "linear_gelu",
     "modulated_norm",
+    "modulated_norm_fp8",
     "patch_diffusers",
     "qk_norm_rope",
+    "quantize",
     "residual_norm",
+    "residual_norm_fp8",
     "rms_norm",
     "sample",
     "swiglu",

@@ -5,6 +5,7 @@ Up to 16 rows, as in decoding, the time is that of reading the weights, and all 
 
 from __future__ import annotations
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from ._launch import (
     start_next_kernel,
     tl,
 )
+from .fp8_linear import check_weight
 from .residual_norm import check, residual_norm
 from .residual_norm import reference as residual_norm_reference
 from .swiglu import reference as swiglu_reference
@@ -33,6 +35,12 @@ MOST_ROWS = 16
 MOST_NORMED_ROWS = 8  # in a program, or registers spill; its neighbour then finds the weights in the cache
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, weight_scales: Tensor | None) -> Tensor:
+    if weight_scales is None:
+        return F.linear(x, weight, bias)
+    return F.linear(x, weight.float().mul_(weight_scales[:, None]).to(x.dtype), bias)
+
+
 def reference(
     x: Tensor,
     weight: Tensor,
@@ -40,6 +48,7 @@ def reference(
     norm: Tensor | None = None,
     update: Tensor | None = None,
     update_weight: Tensor | None = None,
+    weight_scales: Tensor | None = None,
     *,
     gated: bool = False,
     eps: float = 1e-6,
@@ -47,8 +56,16 @@ def reference(
     normed = x
     if norm is not None:
         x, normed = residual_norm_reference(x, norm, update=update, update_weight=update_weight, eps=eps)
-    out = F.linear(normed, weight, bias)
+    out = _linear(normed, weight, bias, weight_scales)
     return x, swiglu_reference(out) if gated else out
+
+
+@jit
+def _widen(weight: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if weight.dtype == tl.uint8:  # E4M3 where Triton lacks it: its bits, as a float16 that is 256x too small
+        bits = weight.to(tl.uint16)
+        weight = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    return weight.to(dtype)
 
 
 @jit(do_not_specialize=["row_count"])
@@ -59,6 +76,7 @@ def _kernel(
     norm_ptr: tl.tensor,
     update_ptr: tl.tensor,
     update_weight_ptr: tl.tensor,
+    weight_scales_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
     row_count: tl.tensor,
@@ -104,10 +122,12 @@ def _kernel(
             wide = x.to(tl.float32)
             squares += wide * wide
             x = (wide * tl.load(norm_ptr + columns, columns < INPUTS, other=0.0)).to(x.dtype)
-        total = product(weight, x.T, total, WIDE)  # the weights take the matrix units' long side
+        total = product(_widen(weight, x.dtype), x.T, total, WIDE)  # weights on the units' long side
 
     start_next_kernel(OVERLAP)  # no sooner: while it waited, it would hold shared memory
     total = total.T
+    if weight_scales_ptr is not None:
+        total *= tl.load(weight_scales_ptr + lines, wanted, other=0.0)[None, :]
     if norm_ptr is not None:  # a scale for the whole row, so it can wait until now
         total *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / INPUTS + eps)
     if bias_ptr is not None:
@@ -131,6 +151,7 @@ def fused_linear(
     norm: Tensor | None = None,
     update: Tensor | None = None,
     update_weight: Tensor | None = None,
+    weight_scales: Tensor | None = None,
     *,
     gated: bool = False,
     eps: float = 1e-6,
@@ -138,27 +159,34 @@ def fused_linear(
     """Return `r` and `h @ weight.T + bias`, through `swiglu` if `gated`.
 
     With `norm`, `r, h = residual_norm(x, norm, ...)`; without it both are `x`. `x` is `[rows, inputs]`
-    and `weight` is `[outputs, inputs]`. The product is summed in float32.
+    and `weight` is `[outputs, inputs]`. The product is summed in float32. With `weight_scales`, the two
+    are as `quantize` gives them; the rows keep their precision.
     """
     check(x, norm, update, update_weight)
-    expect("weight", weight, (None, x.shape[1]), x, [x.dtype])
+    if weight_scales is None:
+        expect("weight", weight, (None, x.shape[1]), x, [x.dtype])
+    else:
+        check_weight(weight, weight_scales, x)
     expect("bias", bias, (len(weight),), x, [x.dtype])
     if gated and len(weight) % 2:
         raise ValueError("a gated weight must have an even number of rows")
     if not (runs_triton(x) and 0 < len(x) <= MOST_ROWS):
         x, normed = (x, x) if norm is None else residual_norm(x, norm, update, update_weight, eps=eps)
-        out = F.linear(normed, weight, bias)
+        out = _linear(normed, weight, bias, weight_scales)
         return x, swiglu(out) if gated else out
 
     residual = x if update is None else x.new_empty(x.shape)
     out = x.new_empty(len(x), len(weight) // (1 + gated))
     platform = platform_of(x.device)
-    tiles = platform.matvec_tiles(len(weight), x.dtype)
+    tiles = platform.matvec_tiles(len(weight), weight.dtype)
+    if weight_scales is not None and not platform.has_fp8:
+        weight = weight.view(torch.uint8)
+    tensors = x, weight, bias, norm, update, update_weight, weight_scales
     rows = min(next_power_of_2(len(x)), MOST_ROWS if norm is None else MOST_NORMED_ROWS)
     rows = max(rows, platform.fewest_multiplied_rows)
     with on_device_of(x):
         _kernel[(-(-len(x) // rows), -(-len(weight) // tiles.rows))](
-            *(None if t is None else t.contiguous() for t in (x, weight, bias, norm, update, update_weight)),
+            *(None if t is None else t.contiguous() for t in tensors),
             *(residual, out, len(x), eps),
             INPUTS=x.shape[1],
             OUTPUTS=out.shape[1],

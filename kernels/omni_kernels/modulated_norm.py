@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from ._checks import INDICES, expect
 from ._custom_op import custom_op, twice_like_first
 from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of
+from .quantize import like_first_and_fp8, new_fp8, store_scale, writes_fp8
+from .quantize import reference as quantize
 
 
 def reference(
@@ -29,6 +33,11 @@ def reference(
     return x, (normed * (1 + by_row(scale)) + by_row(shift)).to(x.dtype)
 
 
+def fp8_reference(*arguments: Any, **options: Any) -> tuple[Tensor, ...]:
+    residual, normed = reference(*arguments, **options)
+    return residual, *quantize(normed)
+
+
 @jit
 def _kernel(
     x_ptr: tl.tensor,
@@ -39,6 +48,7 @@ def _kernel(
     choices_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     x_stride: tl.tensor,
     update_stride: tl.tensor,
     eps: tl.tensor,
@@ -60,9 +70,49 @@ def _kernel(
         x = residual.to(tl.float32)
     centred = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
-    scale = tl.load(scale_ptr + chosen, inside).to(tl.float32)
-    shift = tl.load(shift_ptr + chosen, inside).to(tl.float32)
-    tl.store(out_ptr + row * WIDTH + columns, normed * (1 + scale) + shift, inside)
+    scale = tl.load(scale_ptr + chosen, inside, other=0.0).to(tl.float32)
+    out = normed * (1 + scale) + tl.load(shift_ptr + chosen, inside, other=0.0).to(tl.float32)
+    if scales_ptr is not None:
+        out *= store_scale(scales_ptr + row, tl.max(tl.abs(out)), out_ptr.dtype.element_ty)
+    tl.store(out_ptr + row * WIDTH + columns, out, inside)
+
+
+def _run(
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    choices: Tensor | None,
+    eps: float,
+    fp8: bool,
+) -> Any:
+    expect("x", x, (None, None), x)
+    rows, width = x.shape
+    sets = () if choices is None else (max(shift.numel() // width, 1),)
+    for name, values in (("shift", shift), ("scale", scale), ("gate", gate)):
+        expect(name, values, (*sets, width), x)
+    expect("update", update, (rows, width), x)
+    expect("choices", choices, (rows,), x, INDICES)
+    if (update is None) != (gate is None):
+        raise ValueError("update and gate go together")
+    if not (writes_fp8(x) if fp8 else runs_triton(x)):
+        return (fp8_reference if fp8 else reference)(x, shift, scale, update, gate, choices, eps=eps)
+
+    x, update = dense_rows(x), dense_rows(update)
+    residual = x if update is None else x.new_empty(rows, width)
+    out, scales = new_fp8(x, rows, width) if fp8 else (x.new_empty(rows, width), None)
+    block = next_power_of_2(width)
+    with on_device_of(x):
+        _kernel[(rows,)](
+            *(x, update, *(None if t is None else t.contiguous() for t in (gate, shift, scale, choices))),
+            *(residual, out, scales, x.stride(0), 0 if update is None else update.stride(0), eps),
+            SETS=sets[0] if sets else 1,
+            WIDTH=width,
+            BLOCK=block,
+            num_warps=warps_of(block // 32, x),
+        )
+    return (residual, out, scales) if fp8 else (residual, out)
 
 
 @custom_op(twice_like_first)
@@ -82,28 +132,19 @@ def modulated_norm(
     `[sets, width]`, and each row takes the set that it names. Without `update` and `gate`, `r` is `x`.
     Computes in float32; `r` is rounded to `x`'s dtype before the norm reads it.
     """
-    expect("x", x, (None, None), x)
-    rows, width = x.shape
-    sets = () if choices is None else (max(shift.numel() // width, 1),)
-    for name, values in (("shift", shift), ("scale", scale), ("gate", gate)):
-        expect(name, values, (*sets, width), x)
-    expect("update", update, (rows, width), x)
-    expect("choices", choices, (rows,), x, INDICES)
-    if (update is None) != (gate is None):
-        raise ValueError("update and gate go together")
-    if not runs_triton(x):
-        return reference(x, shift, scale, update=update, gate=gate, choices=choices, eps=eps)
+    return _run(x, shift, scale, update, gate, choices, eps, fp8=False)
 
-    x, update = dense_rows(x), dense_rows(update)
-    residual, out = x if update is None else x.new_empty(rows, width), x.new_empty(rows, width)
-    block = next_power_of_2(width)
-    with on_device_of(x):
-        _kernel[(rows,)](
-            *(x, update, *(None if t is None else t.contiguous() for t in (gate, shift, scale, choices))),
-            *(residual, out, x.stride(0), 0 if update is None else update.stride(0), eps),
-            SETS=sets[0] if sets else 1,
-            WIDTH=width,
-            BLOCK=block,
-            num_warps=warps_of(block // 32, x),
-        )
-    return residual, out
+
+@custom_op(like_first_and_fp8)
+def modulated_norm_fp8(
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    update: Tensor | None = None,
+    gate: Tensor | None = None,
+    choices: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `modulated_norm`, with its second result as the two of `quantize`."""
+    return _run(x, shift, scale, update, gate, choices, eps, fp8=True)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 from ._checks import expect
 from ._custom_op import custom_op, twice_like_first
 from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of, without_triton
+from .quantize import like_first_and_fp8, new_fp8, store_scale, writes_fp8
+from .quantize import reference as quantize
 from .rms_norm import reference as rms_norm
 
 
@@ -24,6 +28,11 @@ def reference(
     return x, rms_norm(x, weight, eps=eps)
 
 
+def fp8_reference(*arguments: Any, **options: Any) -> tuple[Tensor, ...]:
+    residual, normed = reference(*arguments, **options)
+    return residual, *quantize(normed)
+
+
 @jit
 def _kernel(
     x_ptr: tl.tensor,
@@ -32,6 +41,7 @@ def _kernel(
     update_weight_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -48,7 +58,10 @@ def _kernel(
         residual = (x + update).to(residual_ptr.dtype.element_ty)
         tl.store(residual_ptr + places, residual, inside)
         x = residual.to(tl.float32)
-    tl.store(out_ptr + places, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
+    out = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+    if scales_ptr is not None:
+        out *= store_scale(scales_ptr + tl.program_id(0), tl.max(tl.abs(out)), out_ptr.dtype.element_ty)
+    tl.store(out_ptr + places, out, inside)
 
 
 def check(x: Tensor, weight: Tensor | None, update: Tensor | None, update_weight: Tensor | None) -> None:
@@ -58,6 +71,28 @@ def check(x: Tensor, weight: Tensor | None, update: Tensor | None, update_weight
     expect("update_weight", update_weight, x.shape[1:], x)
     if (update is None and update_weight is not None) or (weight is None and update is not None):
         raise ValueError("update_weight needs an update, and an update needs a norm")
+
+
+def _run(
+    x: Tensor, weight: Tensor, update: Tensor | None, update_weight: Tensor | None, eps: float, fp8: bool
+) -> Any:
+    check(x, weight, update, update_weight)
+    if not (writes_fp8(x) if fp8 else runs_triton(x)):
+        plain = fp8_reference if fp8 else without_triton("residual_norm", reference, x)
+        return plain(x, weight, update, update_weight, eps=eps)
+
+    residual = x if update is None else x.new_empty(x.shape)
+    out, scales = new_fp8(x, *x.shape) if fp8 else (x.new_empty(x.shape), None)
+    block = next_power_of_2(x.shape[1])
+    with on_device_of(x):
+        _kernel[(len(x),)](
+            *(x.contiguous(), dense_rows(weight), None if update is None else update.contiguous()),
+            *(dense_rows(update_weight), residual, out, scales, eps),
+            WIDTH=x.shape[1],
+            BLOCK=block,
+            num_warps=warps_of(block // 16, x),
+        )
+    return (residual, out, scales) if fp8 else (residual, out)
 
 
 @custom_op(twice_like_first)
@@ -74,18 +109,17 @@ def residual_norm(
     `x` and `update` are `[rows, width]`, the weights `[width]`. Without `update`, `r` is `x`.
     Computes in float32; `r` is rounded to `x`'s dtype before the norm reads it.
     """
-    check(x, weight, update, update_weight)
-    if not runs_triton(x):
-        return without_triton("residual_norm", reference, x)(x, weight, update, update_weight, eps=eps)
+    return _run(x, weight, update, update_weight, eps, fp8=False)
 
-    residual, out = x if update is None else x.new_empty(x.shape), x.new_empty(x.shape)
-    block = next_power_of_2(x.shape[1])
-    with on_device_of(x):
-        _kernel[(len(x),)](
-            *(x.contiguous(), dense_rows(weight), None if update is None else update.contiguous()),
-            *(dense_rows(update_weight), residual, out, eps),
-            WIDTH=x.shape[1],
-            BLOCK=block,
-            num_warps=warps_of(block // 16, x),
-        )
-    return residual, out
+
+@custom_op(like_first_and_fp8)
+def residual_norm_fp8(
+    x: Tensor,
+    weight: Tensor,
+    update: Tensor | None = None,
+    update_weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `residual_norm`, with its second result as the two of `quantize`."""
+    return _run(x, weight, update, update_weight, eps, fp8=True)

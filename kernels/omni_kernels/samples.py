@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from omni_platforms import platform_of
+
 from .attention import Sequences
 from .qk_norm_rope import HeadNorm
+from .quantize import is_fp8
 
 HEAD_DIM = 128
 ROWS = 19
@@ -22,20 +25,35 @@ class Sample(NamedTuple):
     options: dict[str, Any]
 
     @property
+    def _file(self) -> Any:
+        return import_module(f"{__package__}.{self.op.removesuffix('_fp8')}")
+
+    @property
     def function(self) -> Callable[..., Any]:
-        return getattr(import_module(f"{__package__}.{self.op}"), self.op)
+        return getattr(self._file, self.op)
 
     @property
     def reference(self) -> Callable[..., Any]:
-        return import_module(f"{__package__}.{self.op}").reference
+        return self._file.fp8_reference if self.op.endswith("_fp8") else self._file.reference
+
+    @property
+    def gives_fp8(self) -> bool:
+        return self.op == "quantize" or self.op.endswith("_fp8")
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Sample":
         return tree_map_only(Tensor, change, self)
+
+    def to(self, device: torch.device) -> "Sample":
+        """FP8 tensors take that device's type."""
+        fp8 = platform_of(device).fp8_dtype
+        return self.map(lambda x: (x.float().to(fp8) if is_fp8(x) else x).to(device))
 
     def results(self, function: Callable[..., Any]) -> list[Tensor]:
         """What `function` returns, or if it works in place, its arguments. It gets copies of them."""
         *_, arguments, options = self.map(torch.clone)
         returned = function(*arguments, **options)
+        if self.gives_fp8:  # types differ in range, so only the product can be compared
+            returned = *returned[:-2], returned[-2].float() * returned[-1][:, None]
         leaves = tree_leaves((arguments, options) if returned is None else returned)
         return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
@@ -63,6 +81,16 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
     for rows in (1, 16):
         folded = (x[:rows], matrix, bias, weight, update[:rows], new(width))
         yield Sample("fused_linear", f"{rows} row(s), all folded in", folded, {"gated": True})
+
+    yield Sample("modulated_norm_fp8", "gated", (x, shift[0], scale[0], update, gate[0]), {})
+    yield Sample("residual_norm_fp8", "", (x, weight, update), {})
+    yield Sample("quantize", "gathered, GELU", (x, places), {"activation": "gelu"})
+    yield Sample("quantize", "SwiGLU", (x,), {"activation": "swiglu"})
+    fp8 = platform_of(x.device).fp8_dtype  # these values are held exactly by either of the types
+    values, scales = (16 * matrix * width**0.5).to(fp8), new(len(matrix)).float().exp() / width
+    yield Sample("fused_linear", "1 row, FP8 weights", (x[:1], values, bias, weight, None, None, scales), {})
+    if dtype == torch.bfloat16:
+        yield Sample("fp8_linear", "", (values[:ROWS], 16 * scales[:ROWS], values, scales, bias), {})
 
     kv_heads, turns = heads // 4, 10 * new(ROWS, HEAD_DIM // 2).float()
     rotated = (

@@ -1,7 +1,8 @@
 """From noise to pictures by Euler steps, inside the request's mask if it has one."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from functools import partial
+from math import prod
 from typing import TypeVar
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from .latents import Autoencoder, draw_noise, require_finite
 from .masking import feather, paste_inside, touched_cells
-from .request import Request, Step
+from .request import Output, Request, Step
+from .step_cache import StepCache
 
 Modulation = TypeVar("Modulation")
 
@@ -21,6 +23,7 @@ class Canvas:
     def __init__(self, request: Request, autoencoder: Autoencoder) -> None:
         self._request, self._autoencoder = request, autoencoder
         self._finished: list[Tensor] = []
+        self._skipped = 0
         size = request.width, request.height
         self.grid = autoencoder.grid(size)
         if request.mask_image is not None:
@@ -32,15 +35,20 @@ class Canvas:
         self,
         sigmas: Sequence[float],
         modulations: Iterable[Modulation],
-        velocity_of: Callable[[Tensor, Modulation], Tensor],
+        predict: Callable[[Tensor, Modulation], Tensor],
+        guide: Callable[[Tensor], Tensor],
         noise: Tensor | None = None,
+        new_branches_at: Collection[int] = (),
     ) -> Generator[Step, None, None]:
+        """`predict` gives each branch's velocity, and `guide` makes one of them."""
         picture, steps = len(self._finished), len(sigmas) - 1
         if noise is None:
             noise = draw_noise(self._request.seed + picture, self._autoencoder.channels, self.grid)
         latents = noise = noise.to(self._autoencoder.context.device)
+        cache = StepCache(self._request.cache_threshold, steps, self._autoencoder.context.groups.everyone)
         for step, modulation in enumerate(modulations, 1):
-            velocity = velocity_of(latents, modulation)
+            run = partial(predict, latents, modulation)
+            velocity = guide(cache(step - 1, latents, run, must_run=step - 1 in new_branches_at))
             if self._request.mask_image is not None:
                 # The kept patches head straight for the source, so the rest is drawn to fit them.
                 velocity = torch.where(self._free, velocity, noise - self._source)
@@ -51,13 +59,15 @@ class Canvas:
             )
         require_finite(latents, "latents")  # now, and not after the other pictures
         self._finished.append(latents)
+        self._skipped += cache.skipped
 
-    def finish(self) -> Generator[Step, None, list[Image]]:
+    def finish(self, **usage: int) -> Generator[Step, None, Output]:
         images = []
         for latents in self._finished:
             images.append(self._decode(latents))
             yield Step("decode", len(images), len(self._finished))
-        return images
+        usage["image_tokens"] = len(images) * prod(self.grid)
+        return Output(images, usage, skipped_steps=self._skipped)
 
     def _decode(self, latents: Tensor) -> Image:
         picture = self._autoencoder.decode(latents, self.grid)

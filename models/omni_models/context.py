@@ -10,6 +10,8 @@ import torch
 from omni_platforms import Platform, platform_of
 from omni_platforms.collectives import Group
 
+from .memory.budget import Budget
+
 
 class Layout(NamedTuple):
     """How many ways each kind of parallelism splits the work."""
@@ -58,6 +60,8 @@ class Context:
     dtype: torch.dtype
     attention_backend: str
     groups: Groups = field(default_factory=Groups)
+    quantization: str | None = None
+    budget: Budget = field(default_factory=Budget)
 
     @classmethod
     def on_host(cls) -> "Context":
@@ -67,3 +71,8 @@ class Context:
     @property
     def device(self) -> torch.device:
         return self.platform.device
+
+    def fp8(self, sensitive: bool = False) -> torch.dtype | None:
+        """The type of a block's matrix, if it is quantised."""
+        quantised = self.quantization == "fp8-all" or (self.quantization == "fp8" and not sensitive)
+        return self.platform.fp8_dtype if quantised else None

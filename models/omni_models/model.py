@@ -6,15 +6,20 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import torch
+
 from omni_platforms.collectives import Group
 
 from . import resolving
 from .card import Card
-from .checkpoint.loading import Component, count_parameters, load, open_checked
+from .checkpoint.loading import Component, load, open_checked, weights_size
+from .checkpoint.single_file import SingleFile
 from .checkpoint.source import Checkpoint
 from .context import Context, Groups, Layout
-from .errors import RequestError
+from .errors import EngineError, RequestError
 from .latents import Size
+from .memory.budget import Workspace, find_room
+from .memory.placement import Placement
 from .request import Pipeline, Request
 
 
@@ -25,6 +30,7 @@ class Model(ABC):
     outputs: tuple[str, ...] = ("image",)
     longest_side = resolving.LONGEST_SIDE
     source_counts: range  # how many pictures a request may bring
+    takes_lora = False
     side_multiple: int
     head_dim: int
 
@@ -47,6 +53,13 @@ class Model(ABC):
     def build(self, context: Context) -> tuple[Pipeline, list[Component]]:
         """One rank's pipeline on the meta device, and the parts of it that the checkpoint fills."""
 
+    @abstractmethod
+    def workspace_elements(self, request: Request) -> Workspace:
+        """In elements of the engine's dtype, on one rank of one."""
+
+    def use_denoiser(self, file: SingleFile) -> None:
+        raise RequestError(f"{self.checkpoint.name} takes no transformer file; Qwen-Image and its editors do")
+
     def token_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Those of TOKEN_OPTIONS that would act in this request."""
         return {}
@@ -61,14 +74,39 @@ class Model(ABC):
             )
         return replace(request, negative_prompt=None, guidance_scale=max(request.guidance_scale, 1.0))
 
-    def load(self, context: Context) -> Pipeline:
+    def load(self, context: Context, room: int | None = None) -> Pipeline:
+        """Within `room` bytes of the device, by default all that is free."""
+        room, platform = find_room(context.platform, None) if room is None else room, context.platform
         pipeline, components = self.build(context)
-        load(self.checkpoint, components, context)
+        size = weights_size(components, context)
+        stacks = pipeline.stacks() if platform.has_own_memory else []
+        least, _, movable = Placement.sizes(stacks)
+        self.require_room(size - movable + least, room, context.device)  # before any download
+        self.require_room(size - room, Context.on_host().platform.total_memory(), "the host")
+        for component in components:
+            open_checked(self.checkpoint, component)
+        defaults: dict[str, Any] = {**self.defaults, **self.card.defaults}
+        usual = self.workspace(Request("", 0, **defaults), context.dtype)
+        with context.budget.loading(stacks, room - size + movable, usual, platform, context.groups.everyone):
+            load(self.checkpoint, components, context)
         return pipeline
 
-    def parameters_a_rank(self, layout: Layout) -> int:
+    def require_room(self, size: int, room: int, place: object) -> None:
+        if size > room:
+            raise EngineError(
+                f"{self.checkpoint.name} needs {size / 2**30:.1f} GiB on {place} for its weights, and at "
+                f"most {max(room, 0) / 2**30:.1f} GiB is free or within memory_limit_gib; use "
+                "quantization='fp8', a larger device, or several GPUs with tensor_parallel_size"
+            )
+
+    def size_a_rank(self, layout: Layout, dtype: torch.dtype, quantization: str | None = None) -> int:
+        """The bytes of the first rank's weights."""
         groups = Groups.connect(layout, lambda partition: Group(size=len(partition[0])))
-        return count_parameters(self.build(replace(Context.on_host(), groups=groups))[1])
+        context = replace(Context.on_host(), groups=groups, dtype=dtype, quantization=quantization)
+        return weights_size(self.build(context)[1], context)
+
+    def workspace(self, request: Request, dtype: torch.dtype) -> Workspace:
+        return Workspace(*(dtype.itemsize * count for count in self.workspace_elements(request)))
 
     def check_weights(self) -> None:
         """Download the weights if need be, and check their names and shapes without reading them."""

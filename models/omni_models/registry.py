@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from .bagel import published as bagel
 from .checkpoint.dummy import DummyCheckpoint
 from .checkpoint.hub import HubCheckpoint
+from .checkpoint.single_file import SingleFile
 from .checkpoint.source import Checkpoint, FolderCheckpoint
 from .errors import CheckpointError, RequestError
 from .glm_image import published as glm_image
@@ -54,6 +55,12 @@ def read_model(checkpoint: Checkpoint) -> Model:
     return resolve_name(f"{__package__}.{FAMILIES[family]}")(checkpoint)
 
 
-def open_model(name: str, revision: str | None = None, dummy: bool = False) -> Model:
-    """Read the small files of a hub id, a folder or "demo"."""
-    return read_model(_find(name, revision, dummy))
+def open_model(
+    name: str, revision: str | None = None, dummy: bool = False, transformer: str | None = None
+) -> Model:
+    """Read the small files of a hub id, a folder or "demo", and the header of a `transformer` file."""
+    file = None if transformer is None else SingleFile(Path(transformer))
+    model = read_model(_find(name, revision, dummy))
+    if file is not None:
+        model.use_denoiser(file)
+    return model

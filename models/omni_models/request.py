@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from PIL.Image import Image
 
+from .memory.placement import Stack
 from .tokens.decoder import Sampling
 
 PICTURE_OPTIONS = (
@@ -16,6 +17,8 @@ PICTURE_OPTIONS = (
     "num_inference_steps",
     "num_images_per_prompt",
     "guidance_scale",
+    "lora",
+    "cache_threshold",
 )
 TOKEN_OPTIONS = ("max_tokens", *Sampling._fields)
 
@@ -37,6 +40,8 @@ class Request:
     num_inference_steps: int = 0
     num_images_per_prompt: int = 1
     guidance_scale: float = 1.0
+    lora: Sequence[tuple[str, float]] = ()  # absolute paths, and scales
+    cache_threshold: float = 0.0
     # Where tokens are drawn:
     max_tokens: int | None = None
     temperature: float | None = None
@@ -51,6 +56,7 @@ class Request:
     def options(self) -> dict[str, Any]:
         """As a user would pass them. What the request has no use for is left out."""
         options = {**vars(self), "image": list(self.image) or None, "extra_args": dict(self.extra_args)}
+        options |= {"lora": list(self.lora) or None, "cache_threshold": self.cache_threshold or None}
         used = {name: x for name, x in options.items() if x is not None or name == "negative_prompt"}
         return {name: x for name, x in used.items() if self.output == "image" or name not in PICTURE_OPTIONS}
 
@@ -72,7 +78,11 @@ class Output:
     usage: dict[str, int]
     text: str | None = None
     finish_reason: str = "stop"
+    skipped_steps: int = 0
 
 
 class Pipeline(Protocol):
+    def stacks(self) -> list[Stack]:
+        """The layers that may leave the device, those that should be the last to leave first."""
+
     def run(self, request: Request) -> Generator[Step, None, Output]: ...

@@ -21,6 +21,8 @@ def fill_in(model: "Model", options: Mapping[str, Any]) -> tuple[Request, list[s
     output = options.get("output", "image")
     if output not in model.outputs:
         raise RequestError(f"{model.checkpoint.name} cannot give output={output!r}; Bagel can")
+    if options.get("lora") and not model.takes_lora:
+        raise RequestError(f"{model.checkpoint.name} takes no lora; Qwen-Image and its editors do")
     token_defaults = model.token_defaults(options)
     _refuse_idle(model, options, token_defaults)
     _check_sources(model, options.get("image", ()), options.get("mask_image"))

@@ -18,6 +18,9 @@ class Broken(EngineError):
 
 class Runner(ABC):
     attention_backend: str
+    placement: str  # of the weights that are not kept on the device
+    spare_memory: int  # bytes beside all the weights, on the rank that has least
+    has_peers = False  # other schedulers, each with its own rank
 
     @abstractmethod
     def run(self, request: "Request") -> Generator[Progress, None, Result]:

@@ -60,9 +60,9 @@ def _answer_roll_call(plan: Plan, device: torch.device) -> RollCall:
     except BaseException as error:
         roll_call.report_failure(error)
         raise
-    size = plan.model.parameters_a_rank(Layout())
+    size = plan.model.size_a_rank(Layout(), plan.dtype, plan.options.get("quantization"))
     roll_call.agree_on(
-        {"parameters": size, **plan.layout._asdict(), "dtype": str(plan.dtype), "attention": attention}
+        {"bytes": size, **plan.layout._asdict(), "dtype": str(plan.dtype), "attention": attention}
     )
     return roll_call
 
@@ -72,6 +72,8 @@ def _fingerprint(picture: Image) -> object:
 
 
 class TorchrunRunner(LocalRunner):
+    has_peers = True
+
     def __init__(self, plan: Plan) -> None:
         local_rank = int(os.environ["LOCAL_RANK"])
         device = plan.devices[local_rank]

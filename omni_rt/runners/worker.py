@@ -19,11 +19,11 @@ from .wire import Message, receive, send
 
 class Worker:
     _runner: Runner
-    _steps: Generator[Progress, None, Result]
     _latest: Progress
 
     def __init__(self, rank: int, connection: Connection, rendezvous: str) -> None:
         self._rank, self._connection, self._rendezvous = rank, connection, rendezvous
+        self._jobs: dict[int, Generator[Progress, None, Result]] = {}
 
     def serve(self) -> NoReturn:
         commands = {
@@ -54,25 +54,32 @@ class Worker:
         from .local import LocalRunner
 
         with warnings.catch_warnings(action="ignore"):  # the parent has opened it, and shown them
-            model = open_model(message["model"], dummy=message["dummy"])
+            model = open_model(
+                message["model"], dummy=message["dummy"], transformer=message["options"].get("transformer")
+            )
         devices = choose_devices(",".join(message["devices"]), len(message["devices"]))
         dtype = getattr(torch, message["dtype"])
-        plan = Plan(model, Layout(*message["layout"]), devices, dtype, message["attention_backend"])
+        plan = Plan(model, Layout(*message["layout"]), devices, dtype, message["options"])
         # Meeting in a file opens no port.
         store = dist.FileStore(f"{self._rendezvous}/store", len(devices))
         dist.init_process_group(HOST_BACKEND, store=store, rank=self._rank, world_size=len(devices))
         self._runner = LocalRunner(plan, devices[self._rank])
-        send(self._connection, "ready", attention_backend=self._runner.attention_backend)
+        send(
+            self._connection,
+            "ready",
+            **{name: getattr(self._runner, name) for name in Runner.__annotations__},
+        )
 
     def _start(self, message: Message) -> None:
         from omni_models.request import Request
 
-        self._steps = self._runner.run(Request(**message["request"]))
+        self._jobs[message["job"]] = self._runner.run(Request(**message["request"]))
         self._step(message)
 
     def _step(self, message: Message) -> None:
+        steps = self._jobs.pop(message["job"])
         try:
-            self._latest = next(self._steps)
+            self._latest = next(steps)
         except StopIteration as finished:
             # The engine has the request, and needs the pictures only once.
             images = finished.value.images if self._rank == 0 else []
@@ -80,6 +87,7 @@ class Worker:
                 self._connection, "result", result=vars(finished.value) | {"images": images, "request": None}
             )
         else:
+            self._jobs[message["job"]] = steps
             progress = dict(vars(self._latest))
             previewable = progress.pop("_preview") is not None
             send(self._connection, "progress", progress=progress, previewable=previewable)
@@ -88,7 +96,7 @@ class Worker:
         send(self._connection, "preview", picture=self._latest.preview())
 
     def _drop(self, message: Message) -> None:
-        self._steps.close()
+        self._jobs.pop(message["job"]).close()
         send(self._connection, "dropped")
 
 

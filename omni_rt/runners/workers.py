@@ -12,12 +12,13 @@ import tempfile
 import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from itertools import count
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import cast
 
 from PIL.Image import Image
 
-from omni_models.errors import CheckpointError, EngineError, NonFiniteError, RequestError
+from omni_models.errors import CheckpointError, EngineError, RequestError, SharedError
 from omni_models.request import Request
 from omni_platforms import platform_of
 from omni_platforms.collectives import HOST_LOOPBACK
@@ -27,9 +28,7 @@ from ..results import Progress, Result
 from . import Broken, Runner
 from .wire import Message, receive, send
 
-ERRORS = {
-    kind.__name__: kind for kind in (RequestError, CheckpointError, EngineError, NonFiniteError, Broken)
-}
+ERRORS = {kind.__name__: kind for kind in (RequestError, CheckpointError, EngineError, SharedError, Broken)}
 
 
 class WorkerRunner(Runner):
@@ -37,7 +36,7 @@ class WorkerRunner(Runner):
         plan.check_weights()  # one download for all, and a bad checkpoint starts no process
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
-        self._ending = threading.Event()
+        self._ending, self._jobs = threading.Event(), count()
         self._rendezvous = tempfile.mkdtemp(prefix="omni_rt-")
         try:
             for rank in range(plan.layout.ranks):
@@ -50,12 +49,13 @@ class WorkerRunner(Runner):
                 layout=plan.layout,
                 devices=list(map(str, plan.devices)),
                 dtype=str(plan.dtype).removeprefix("torch."),
-                attention_backend=plan.attention_backend,
+                options=plan.options,
             )
         except BaseException:
             self.close()
             raise
-        self.attention_backend = ready[0]["attention_backend"]
+        self.attention_backend, self.placement = ready[0]["attention_backend"], ready[0]["placement"]
+        self.spare_memory = ready[0]["spare_memory"]
 
     def _spawn(self, rank: int, plan: Plan) -> None:
         ours, theirs = Pipe()
@@ -88,11 +88,11 @@ class WorkerRunner(Runner):
             except (EOFError, OSError):
                 raise Broken(self._obituary(asked.index(connection))) from None
             # After any other error the remaining ranks may be waiting for this one, and never reply.
-            if reply["kind"] == "error" and reply["error"] != NonFiniteError.__name__:
+            if reply["kind"] == "error" and reply["error"] != SharedError.__name__:
                 raise ERRORS[reply["error"]](self._first_death() or reply["message"])
         for reply in replies.values():
             if reply["kind"] == "error":
-                raise NonFiniteError(reply["message"])
+                raise SharedError(reply["message"])
         return [replies[connection] for connection in asked]
 
     def _obituary(self, rank: int) -> str:
@@ -106,14 +106,14 @@ class WorkerRunner(Runner):
         return next(map(self._obituary, dead), None)
 
     def run(self, request: Request) -> Generator[Progress, None, Result]:
-        replies = self._ask("start", request=vars(request))
+        replies = self._ask("start", job=(job := next(self._jobs)), request=vars(request))
         while (first := replies[0])["kind"] == "progress":
             try:
                 yield Progress(**first["progress"], _preview=self._preview if first["previewable"] else None)
             except GeneratorExit:
-                self._ask("drop")
+                self._ask("drop", job=job)
                 raise
-            replies = self._ask("step")
+            replies = self._ask("step", job=job)
         peak = max(reply["result"]["peak_memory_mb"] for reply in replies)
         return Result(**first["result"] | {"request": request.options(), "peak_memory_mb": peak})
 

@@ -1,18 +1,20 @@
 """What is the same for every device whose torch module mirrors `torch.cuda`."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .base import Platform
+from .base import Copier, Platform
 
 
 class Accelerator(Platform):
     default_dtype = torch.bfloat16
+    has_own_memory = True
 
     @classmethod
     @abstractmethod
@@ -42,6 +44,35 @@ class Accelerator(Platform):
     def peak_memory(self) -> int:
         # Reserved, not allocated: it includes the graphs' pool, which a replay uses without allocating.
         return self._module().max_memory_reserved(self.device)
+
+    def reserved_memory(self) -> int:
+        return self._module().memory_reserved(self.device)
+
+    def _memory_fraction(self) -> float:
+        return 1.0
+
+    @contextmanager
+    def limited(self, size: int) -> Iterator[None]:
+        limit, before = self._module().set_per_process_memory_fraction, self._memory_fraction()
+        limit(min(size / self.total_memory(), before), self.device)
+        try:
+            yield
+        finally:
+            limit(before, self.device)
+
+    def pinned(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def copier(self) -> Copier:
+        module, stream = self._module(), self._module().Stream(self.device)
+
+        def copy(target: Tensor, source: Tensor) -> Callable[[], None]:
+            stream.wait_stream(module.current_stream(self.device))
+            with module.stream(stream):
+                target.copy_(source, non_blocking=True)
+            return stream.record_event().wait
+
+        return copy
 
     def reset_peak_memory(self) -> None:
         self._module().reset_peak_memory_stats(self.device)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -36,6 +37,13 @@ class Recorder(Protocol):
         """Return the replay function, and the tensors that each replay writes."""
 
 
+class Copier(Protocol):
+    """Copies in order, each after the work queued before it and beside the work queued after it."""
+
+    def __call__(self, target: Tensor, source: Tensor) -> Callable[[], None]:
+        """Return a function that makes further work wait for this copy."""
+
+
 class Platform(ABC):
     """One device, and every choice that is made for its kind of hardware."""
 
@@ -43,6 +51,7 @@ class Platform(ABC):
     device_type: ClassVar[str]
     default_dtype: ClassVar[torch.dtype]
     collective_backend: ClassVar[str]
+    has_own_memory: ClassVar[bool] = False  # apart from the host's
     map_format: ClassVar[torch.memory_format] = torch.channels_last  # of convolutions' maps and weights
     fewest_multiplied_rows: ClassVar[int] = 1  # below this, Triton leaves the matrix units idle
     flash_libraries: ClassVar[Mapping[str, FlashLibrary]] = {}  # by the backend's name
@@ -83,6 +92,11 @@ class Platform(ABC):
     @property
     def fp8_dtype(self) -> torch.dtype:
         return torch.float8_e4m3fn
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether its matrix units multiply `fp8_dtype`."""
+        return False
 
     @property
     def lanes(self) -> int:
@@ -128,6 +142,25 @@ class Platform(ABC):
 
     def recorder(self) -> Recorder | None:
         return None
+
+    def reserved_memory(self) -> int:
+        """Bytes that torch's allocator holds now, if it keeps any."""
+        return 0
+
+    def limited(self, size: int) -> AbstractContextManager[object]:
+        """Have the allocator, if it keeps memory, reserve at most `size` bytes."""
+        return nullcontext()
+
+    def pinned(self, size: int) -> Tensor:
+        """Bytes of host memory that the device can copy from while it computes."""
+        return torch.empty(size, dtype=torch.uint8)
+
+    def copier(self) -> Copier:
+        def copy(target: Tensor, source: Tensor) -> Callable[[], None]:
+            target.copy_(source)
+            return lambda: None
+
+        return copy
 
     def reset_peak_memory(self) -> None:
         return None

@@ -4,6 +4,7 @@ import sys
 import warnings
 from typing import cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -38,6 +39,10 @@ class Group:
     def broadcast(self, x: Tensor, source: int) -> Tensor:
         """Rank `source`'s `x`; the others pass a tensor of its shape, which may be overwritten."""
         return x
+
+    def any(self, flag: bool, device: torch.device) -> bool:
+        """Whether any rank passed True. With several ranks, it waits for the device."""
+        return flag if self.size == 1 else bool(self.gather(torch.tensor([int(flag)], device=device)).any())
 
     def close(self) -> None:
         return None

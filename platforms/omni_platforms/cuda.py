@@ -12,6 +12,7 @@ from .base import FlashLibrary, Tiles
 from .gpu import FLASH_ATTN_2, Gpu
 
 AMPERE, HOPPER, DATACENTRE_BLACKWELL = 8, 9, (10, 11)
+ADA = 8, 9
 _SDPA_FLAGS = threading.RLock()  # they are process-wide: two engines could restore them out of order
 
 
@@ -41,6 +42,10 @@ class Cuda(Gpu):
         return super().why_no_triton()
 
     @property
+    def has_fp8(self) -> bool:
+        return (self._properties.major, self._properties.minor) >= ADA
+
+    @property
     def overlaps_launches(self) -> bool:
         return self._properties.major >= HOPPER  # programmatic dependent launch
 
@@ -52,7 +57,7 @@ class Cuda(Gpu):
         return Tiles(rows=128, columns=32, warps=4, stages=2)
 
     def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
-        columns = 512 // dtype.itemsize
+        columns = 512 // max(dtype.itemsize, 2)
         if self._properties.major != HOPPER:  # some have only 99 KiB of shared memory
             return Tiles(rows=32, columns=columns, warps=2, stages=3)
         warps = 4 if outputs > 4096 else 2  # a small matrix needs short tiles to reach every multiprocessor

@@ -1,5 +1,7 @@
 """What NVIDIA's and AMD's GPUs share: `torch.cuda` drives both, and Triton compiles for both."""
 
+import mmap
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from importlib.util import find_spec
@@ -19,10 +21,26 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 
+def _fp8_linear(
+    x: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None
+) -> Tensor:
+    return torch._scaled_mm(
+        *(
+            x.contiguous(),
+            weight.contiguous().t(),
+            scales.contiguous()[:, None],
+            weight_scales.contiguous()[None],
+        ),
+        bias=bias,
+        out_dtype=torch.bfloat16,
+        use_fast_accum=True,
+    )
+
+
 class Gpu(Accelerator):
     device_type = "cuda"
     collective_backend = "nccl"  # on AMD, the library behind this name is RCCL
-    native_ops = {"linear_gelu": _linear_gelu}
+    native_ops = {"fp8_linear": _fp8_linear, "linear_gelu": _linear_gelu}
 
     @classmethod
     def _module(cls) -> Any:
@@ -34,6 +52,23 @@ class Gpu(Accelerator):
 
     def why_no_triton(self) -> str | None:
         return None if self._has_triton else "triton is not installed"
+
+    def _memory_fraction(self) -> float:
+        return torch.cuda.get_per_process_memory_fraction(self.device)
+
+    def free_memory(self) -> int:
+        free = super().free_memory()
+        return min(free, int(self._memory_fraction() * self.total_memory()) - self.reserved_memory())
+
+    def pinned(self, size: int) -> Tensor:
+        # torch's own pinned memory is rounded up to a power of two, and is never given back.
+        runtime, pages = torch.cuda.cudart(), mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        buffer = torch.frombuffer(pages, dtype=torch.uint8)
+        torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, 0))
+        weakref.finalize(
+            buffer.untyped_storage(), runtime.cudaHostUnregister, buffer.data_ptr()
+        ).atexit = False
+        return buffer
 
     def rank_environment(self, rank: int, devices: Sequence[torch.device]) -> dict[str, str]:
         variables = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

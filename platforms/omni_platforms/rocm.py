@@ -32,6 +32,10 @@ class Rocm(Gpu):
         return torch.float8_e4m3fnuz if self._architecture.startswith("gfx94") else torch.float8_e4m3fn
 
     @property
+    def has_fp8(self) -> bool:
+        return self._architecture.startswith(("gfx94", "gfx95", "gfx12"))
+
+    @property
     def lanes(self) -> int:
         return 64 if self._architecture.startswith("gfx9") else 32
 
@@ -42,7 +46,7 @@ class Rocm(Gpu):
         return Tiles(rows=128, columns=64, warps=4, stages=2 if self._architecture == MI350 else 1)
 
     def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
-        return Tiles(rows=32, columns=512 // dtype.itemsize, warps=2, stages=2)
+        return Tiles(rows=32, columns=512 // max(dtype.itemsize, 2), warps=2, stages=2)
 
     def attention_preference(self) -> tuple[str, ...]:
         aiter = ("aiter",) if self._architecture in (MI300, MI350) else ()

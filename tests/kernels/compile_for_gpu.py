@@ -15,6 +15,7 @@ from omni_platforms.cuda import Cuda
 from posing import GPUS, posing_as_gpu
 
 TILED_BY_DTYPE = ("attention", "decode_attention", "fused_linear")
+IN_LIBRARIES = ("linear_gelu", "fp8_linear")
 
 
 class OnGpu(torch.Tensor):
@@ -37,8 +38,12 @@ def compile_only(kernel, *arguments, warmup, launch=JITFunction.run, **options):
 
 
 JITFunction.run = compile_only
-wide = {sample.op: sample for sample in samples(torch.float32) if sample.op in TILED_BY_DTYPE}
-calls = [sample for sample in samples(torch.bfloat16) if sample.op != "linear_gelu"] + [*wide.values()]
+wide = {
+    sample.op: sample
+    for sample in samples(torch.float32)
+    if sample.op in TILED_BY_DTYPE and "FP8" not in sample.form
+}
+calls = [sample for sample in samples(torch.bfloat16) if sample.op not in IN_LIBRARIES] + [*wide.values()]
 for name in sys.argv[1:]:
     with posing_as_gpu(gpu := GPUS[name]) as platform:
         target = GPUTarget("cuda" if gpu.kind is Cuda else "hip", gpu.architecture, platform.lanes)
@@ -51,5 +56,5 @@ for name in sys.argv[1:]:
         )
         for sample in calls:
             options = {"backend": "triton"} if sample.op == "attention" else {}
-            *_, arguments, own = sample.map(lambda x: x.as_subclass(OnGpu))
+            *_, arguments, own = sample.to(platform.device).map(lambda x: x.as_subclass(OnGpu))
             sample.function(*arguments, **own, **options)

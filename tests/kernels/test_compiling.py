@@ -28,6 +28,7 @@ def test_every_kernel_compiles_and_fits(compiled, name):
     kernels, gpu = [kernel for kernel in compiled if kernel["gpu"] == name], GPUS[name]
     sources = Path(omni_kernels.__file__).parent.rglob("*.py")
     with_kernels = {source.stem for source in sources if "kernel[" in source.read_text()}
+    with_kernels -= {"quantize"} if name == "sm_80" else set()  # it has no FP8 type
     assert {kernel["kernel"].partition(".")[0] for kernel in kernels} == with_kernels
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * gpu.shared_kib and kernel["threads"] <= 1024, kernel

@@ -49,7 +49,11 @@ def test_it_is_one_custom_op_that_passes_opcheck_and_eager_calls_skip_it(sample,
         sample.results(sample.function)
     assert not eager.calls
     ((op, arguments, options),) = traced.calls
-    torch.library.opcheck(op, arguments, options)
+    # opcheck looks for changed inputs with `allclose`, which FP8 lacks.
+    with mock.patch(
+        "torch.allclose", lambda a, b, close=torch.allclose, **k: close(a.double(), b.double(), **k)
+    ):
+        torch.library.opcheck(op, arguments, options)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +151,7 @@ BY_ROW = {
     "copy_rows": _copy,
     "decode_attention": _decode,
     "fused_linear": lambda x, new: fused_linear(new(1, 4096), x)[1][0],
+    "quantize": lambda x, new: omni_kernels.quantize(x, activation="gelu")[0].view(torch.uint8),
     "modulated_norm": lambda x, new: modulated_norm(x, new(4096), new(4096), x, new(4096)),
     "qk_norm_rope": _rope,
     "residual_norm": lambda x, new: omni_kernels.residual_norm(x, new(4096), x),

@@ -204,13 +204,15 @@ def test_a_thought_may_outgrow_the_cache_which_is_then_kept(bagel, monkeypatch):
     expected = bagel.generate(**request).text
     monkeypatch.setattr("omni_models.tokens.cache.SLOT_BUCKET", 8)
     caches, decode = [], TokenDecoder.decode
-    monkeypatch.setattr(TokenDecoder, "decode", lambda *given: caches.append(given[1]) or decode(*given))
+    monkeypatch.setattr(
+        TokenDecoder, "decode", lambda *given: caches.append(given[1]._pool.slots) or decode(*given)
+    )
     with omni_rt.Engine(CHECKPOINT, device="cpu") as engine:
         assert engine.generate(**request).text == expected
         with pytest.raises(ZeroDivisionError):
             engine.generate(**request, on_progress=lambda progress: 1 / (progress.step - 2))
         engine.generate(**request)
-    assert caches[0] is caches[1] is caches[2]
+    assert caches[0] is not caches[1] is caches[2]
 
 
 def test_a_start_marker_ends_the_text_and_non_finite_logits_raise(bagel, monkeypatch):

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from omni_kernels import Sequences, attention
 from omni_models.checkpoint.loading import Component, load, renaming
 from omni_models.checkpoint.source import FolderCheckpoint
 from omni_models.context import Context, Groups
@@ -43,14 +45,18 @@ def smol():
     except Exception as error:
         pytest.skip(f"SmolLM2 could not be downloaded: {error}")
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ours = load_smol(folder, Context(platform_of(choose_devices(None)[0]), torch.float32, "sdpa"))
+    return TokenDecoder(ours, ours.config.outputs), theirs, AutoTokenizer.from_pretrained(folder)
+
+
+def load_smol(folder, context):
     config = LanguageConfig(
         49152, 49152, 30, 576, 1536, heads=9, kv_heads=3, head_dim=64, turned_channels=64, eps=1e-5
     )
-    context = Context(platform_of(choose_devices(None)[0]), torch.float32, "sdpa")
     with torch.device("meta"):
         ours = LanguageModel(config, context)
-    load(FolderCheckpoint("smol", folder), [Component(".", ours, renaming(NAMES))], context)
-    return TokenDecoder(ours, config.outputs), theirs, AutoTokenizer.from_pretrained(folder)
+    load(FolderCheckpoint("smol", Path(folder)), [Component(".", ours, renaming(NAMES))], context)
+    return ours
 
 
 class Overruled(Group):
@@ -93,3 +99,33 @@ def test_greedy_text_equals_transformers(smol, question, penalty, known):
     ]
 
     assert drawn == expected and len(drawn) > 20 and known in tokenizer.decode(drawn)
+
+
+@torch.inference_mode()
+def perplexity(model, ids, theta):
+    ids, rows = torch.tensor(ids), Sequences.of([len(ids)], "cpu")
+    turns = model.rotation(angles(torch.arange(len(ids)), 64, theta))
+    with model.caches.lend() as cache:
+        cache.reserve(len(ids))
+        stream = model._run(
+            *(model.embedding(ids), turns, cache.slots, torch.arange(len(ids))),
+            lambda q, kv: attention(q, *kv[: len(ids)].unbind(1), rows, causal=True),
+        )
+    return (
+        torch.nn.functional.cross_entropy(model.head(stream, model.norm)[1][:-1].float(), ids[1:])
+        .exp()
+        .item()
+    )
+
+
+def test_fp8_weights_barely_raise_the_perplexity(smol):
+    """On the start of Python's own manual of its execution model. `-s` shows the figures."""
+    _, theirs, tokenizer = smol
+    ids = tokenizer.encode(" ".join(topics["execmodel"].split()))[:1024]
+    with torch.inference_mode():
+        exact = theirs(torch.tensor([ids]), labels=torch.tensor([ids])).loss.exp().item()
+    model = load_smol(theirs.name_or_path, replace(Context.on_host(), quantization="fp8-all"))
+    assert model.layers[0].down.weight.element_size() == 1
+    quantised = perplexity(model, ids, theirs.config.rope_parameters["rope_theta"])
+    print(f"perplexity {exact:.3f}, and {quantised:.3f} with FP8 weights")
+    assert exact != quantised and abs(quantised / exact - 1) < 0.02

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import RequestError
 from ..latents import Autoencoder, Size
+from ..layers.packing import LONGEST_BUCKET, round_up
+from ..memory.budget import Workspace
 from ..model import Model
 from ..request import Request
 from ..tokens.decoder import Sampling
@@ -89,6 +92,17 @@ class Bagel(Model):
             if name.startswith("cfg_") and value != usual[name]
         ]
         return [f"{name} has no effect unless guidance_scale is above 1" for name in idle]
+
+    def workspace_elements(self, request: Request) -> Workspace:
+        language, pixels = self.language_config, request.width * request.height
+        seen = [prod(sizes.FOR_AUTOENCODER.size(source.size)) for source in request.image]
+        text = round_up(len(self.tokenizer.encode(request.prompt)) + 1, LONGEST_BUCKET)
+        sources = [area // sizes.FOR_VISION.stride**2 for area in seen]
+        branches = 1 if request.guidance_scale <= 1 else 2 + bool(seen)
+        rows = max(branches * pixels // self.side_multiple**2, text, *sources)
+        slots = 2 * (text + sum(sources)) + (request.max_tokens or 0)
+        maps = FluxAutoencoderConfig().map_elements(max([pixels, *seen]))
+        return Workspace(language.pass_elements(rows), language.cache_elements(slots), *maps)
 
     def build(self, context: Context) -> tuple[BagelPipeline, list[Component]]:
         config = FluxAutoencoderConfig.from_shapes(self.checkpoint.tensors(names.AUTOENCODER_FILE, {}).shapes)

@@ -1,8 +1,10 @@
 """Bagel from pictures and text to text, or to pictures, perhaps by way of a thought."""
 
 from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import takewhile, tee
+from functools import partial
+from itertools import pairwise, takewhile, tee
 from math import prod
 
 import torch
@@ -15,14 +17,17 @@ from ..latents import PATCH, Autoencoder, to_pixels
 from ..layers.embeddings import Grid
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
+from ..memory.placement import Stack
 from ..request import Output, Request, Step
 from ..tokens.cache import Cache
 from ..tokens.decoder import TokenDecoder
+from ..tokens.language_model import STACKS
 from . import sizes
 from .guidance import PictureArgs
 from .tokenizer import THINKING, BagelTokenizer
 from .transformer import Past, Transformer, channels_first
 
+GENERATION = "generation expert"
 BETWEEN_THOUGHTS = "\n\n"
 
 
@@ -35,6 +40,10 @@ def inputs_of(request: Request) -> list[Image | str]:
     ]
 
 
+def _guide(args: PictureArgs, scale: float, velocities: Tensor) -> Tensor:
+    return args.guide(scale, *velocities)
+
+
 @dataclass
 class BagelPipeline:
     tokenizer: BagelTokenizer
@@ -44,7 +53,15 @@ class BagelPipeline:
 
     def __post_init__(self) -> None:
         self.decoder = TokenDecoder(self.transformer.language, choices=self.tokenizer.tokens)
-        self.predict = Replayed(self.transformer, self.context)
+        self.predict = Replayed(self.transformer, self.context, [STACKS[0], GENERATION])
+
+    def stacks(self) -> list[Stack]:
+        """A step reads both experts, so they share a stage."""
+        return [
+            *self.transformer.language.stacks("both"),
+            Stack(GENERATION, "both", self.transformer.generation, repeated=True),
+            Stack("vision tower", "see", self.transformer.vision.encoder.layers),
+        ]
 
     def run(self, request: Request) -> Generator[Step, None, Output]:
         with self.transformer.language.caches.lend() as cache:
@@ -78,14 +95,15 @@ class BagelPipeline:
         assert most is not None
         turns = self.transformer.angles(past.position + torch.arange(most))
         seen = [*tokenizer.encode(request.prompt), tokenizer.start]
-        drawn = self.decoder.on_host(
-            self.decoder.decode(cache, [past.slots], seen, turns, request.sampling, [seed])
-        )
-        kept, counted = tee(takewhile(lambda token: token not in (tokenizer.end, tokenizer.start), drawn))
         pieces = []
-        for piece in tokenizer.pieces(kept):
-            pieces.append(piece)
-            yield Step("text", min(len(pieces), most), most, text=piece)
+        with closing(
+            self.decoder.decode(cache, [past.slots], seen, turns, request.sampling, [seed])
+        ) as tokens:
+            drawn = self.decoder.on_host(tokens)
+            kept, counted = tee(takewhile(lambda token: token not in (tokenizer.end, tokenizer.start), drawn))
+            for piece in tokenizer.pieces(kept):
+                pieces.append(piece)
+                yield Step("text", min(len(pieces), most), most, text=piece)
         count = len(list(counted))
         usage = {"prompt_tokens": len(past.slots), "completion_tokens": count}
         return Output([], usage, "".join(pieces), "length" if count == most else "stop")
@@ -110,12 +128,13 @@ class BagelPipeline:
             yield from canvas.denoise(
                 sigmas,
                 zip(self.transformer.times(sigmas[:-1]), guided, strict=True),
-                self._velocity(pasts, canvas.grid, cache, args, request.guidance_scale),
+                self._predictor(pasts, canvas.grid, cache),
+                partial(_guide, args, request.guidance_scale),
                 channels_first(torch.randn(shape, generator=noise, dtype=torch.float32)),
+                [step for step, (before, now) in enumerate(pairwise(guided), 1) if now != before],
             )
 
-        images = yield from canvas.finish()
-        output = Output(images, {"prompt_tokens": read, "image_tokens": count * prod(canvas.grid)})
+        output = yield from canvas.finish(prompt_tokens=read)
         if not thoughts:
             return output
         output.usage["completion_tokens"] = sum(thought.usage["completion_tokens"] for thought in thoughts)
@@ -135,8 +154,8 @@ class BagelPipeline:
         full = self._read(inputs[-1:], no_text, cache)
         return [full, no_text, no_image if apart else full][:branches]
 
-    def _velocity(
-        self, pasts: list[Past], grid: Grid, cache: Cache, args: PictureArgs, scale: float
+    def _predictor(
+        self, pasts: list[Past], grid: Grid, cache: Cache
     ) -> Callable[[Tensor, tuple[Tensor, bool]], Tensor]:
         group, distinct = self.context.groups.guidance, list(dict.fromkeys(pasts))
         conditionings = {
@@ -144,13 +163,13 @@ class BagelPipeline:
             for count in sorted({1, len(distinct)})
         }
 
-        def velocity(latents: Tensor, now: tuple[Tensor, bool]) -> Tensor:
+        def predict(latents: Tensor, now: tuple[Tensor, bool]) -> Tensor:
             time, guided = now
             count = len(distinct) if guided else 1
             own = self.predict(latents, conditionings[count], time, cache=cache.slots)
             velocities = join_branches(own, count, group).float()
-            return args.guide(
-                scale, *(velocities[distinct.index(past)] for past in (pasts if guided else pasts[:1]))
+            return torch.stack(
+                [velocities[distinct.index(past)] for past in (pasts if guided else pasts[:1])]
             )
 
-        return velocity
+        return predict

@@ -13,11 +13,10 @@ from ..context import Context
 from ..latents import PATCH
 from ..layers.embeddings import Grid, angles, table_rows, timestep_features
 from ..layers.joint_attention import JointAttention
-from ..layers.linear import ColumnLinear
 from ..layers.norm import RMSNorm
 from ..layers.packing import Packing, pack
 from ..tokens.cache import Cache
-from ..tokens.language_model import LanguageModel, Layer, Pending
+from ..tokens.language_model import LanguageModel, Layer, NormedLinear, Pending
 from .config import LATENT_CHANNELS, LATENT_GRID, LlmConfig, VitConfig
 from .vision import Vision
 
@@ -58,13 +57,15 @@ class Transformer(nn.Module):
         self.context, self.markers, self.rope_base = context, markers, llm.rope_theta
         config, width, patch_width = llm.language, llm.hidden_size, LATENT_CHANNELS * PATCH**2
         self.language = LanguageModel(config, context)  # the understanding expert
-        self.generation: Any = nn.ModuleList(Layer(config, context) for _ in range(config.layers))
+        self.generation: Any = nn.ModuleList(
+            Layer(config, context, paints=True) for _ in range(config.layers)
+        )
         self.generation_norm = RMSNorm(width, config.eps)
         self.vision = Vision(vit, width)
         self.time_in = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
         self.latent_positions = nn.Embedding(LATENT_GRID**2, width)
         self.latents_in = nn.Linear(patch_width, width)
-        self.latents_out = ColumnLinear(width, patch_width, group=Group())
+        self.latents_out = NormedLinear(width, patch_width, group=Group())
 
     def angles(self, positions: Tensor) -> Tensor:
         return angles(positions, self.language.config.head_dim, self.rope_base)
@@ -108,7 +109,7 @@ class Transformer(nn.Module):
     def forward(self, latents: Tensor, conditioning: Conditioning, time: Tensor, cache: Tensor) -> Tensor:
         """From `[patches, channels]`, the velocity after each past: `[branches, patches, channels]`."""
         last = self._layers(latents, conditioning, time, cache, self.context)
-        velocity = self.context.groups.ulysses.gather(last.project(self.generation_norm, self.latents_out)[1])
+        velocity = self.context.groups.ulysses.gather(self.latents_out(last, self.generation_norm)[1])
         velocity = velocity.flatten(0, 1)[: conditioning.packing.branches * len(latents)]
         return channels_first(velocity).unflatten(0, (-1, len(latents)))
 

@@ -32,7 +32,7 @@ def byte_spelling_tokenizer(first_tokens: Sequence[str]) -> Tokenizer:
     return tokenizer
 
 
-class RandomTensors:
+class RandomTensors(Tensors):
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self.shapes = dict(shapes)
 

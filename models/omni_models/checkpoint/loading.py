@@ -9,13 +9,17 @@ from typing import NamedTuple
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
-from torch import Tensor, nn
+from torch import nn
+
+from omni_kernels.quantize import is_fp8
+from omni_kernels.quantize import reference as quantize
 
 from ..context import Context
-from ..errors import CheckpointError, EngineError
+from ..errors import CheckpointError
 from .source import Checkpoint, Index, Shape, Tensors
 
 READERS = 8  # page faults, not the bus, limit a single thread
+QUANTISED_AT_ONCE = 2**22  # elements, by each reader
 
 
 class Piece(NamedTuple):
@@ -83,45 +87,63 @@ def open_checked(checkpoint: Checkpoint, component: Component) -> Tensors:
             faults.append(f"{name} has shape {list(shape)}, expected {list(wanted[name])}")
     if faults:
         more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
-        raise CheckpointError(f"{checkpoint.name}: {component.place}: {'; '.join(faults[:4])}{more}")
+        raise CheckpointError(f"{checkpoint.where(component.place)}: {'; '.join(faults[:4])}{more}")
     return tensors
 
 
+def _choose_types(module: nn.Module, context: Context) -> None:
+    for parameter in module.parameters():
+        if not is_fp8(parameter):
+            parameter.data = parameter.data.to(context.dtype)
+
+
 def _allocate(module: nn.Module, context: Context) -> None:
-    # Module.to_empty would also wipe the buffers, which no checkpoint fills.
+    # Module.to_empty would also wipe the buffers that no checkpoint fills.
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False)):
-            for_maps = parameter.ndim == 4 and parameter.stride(1) == 1
-            layout = context.platform.map_format if for_maps else torch.contiguous_format
-            empty = torch.empty(
-                parameter.shape, device=context.device, dtype=context.dtype, memory_format=layout
-            )
-            setattr(layer, name, nn.Parameter(empty, requires_grad=False))
+            if is_fp8(parameter):
+                layer.weight_scales = torch.empty(len(parameter), device=context.device, dtype=torch.float32)
+            if parameter.is_meta:  # or else it has a place on the host
+                for_maps = parameter.ndim == 4 and parameter.stride(1) == 1
+                layout = context.platform.map_format if for_maps else torch.contiguous_format
+                empty = torch.empty_like(parameter, device=context.device, memory_format=layout)
+                setattr(layer, name, nn.Parameter(empty, requires_grad=False))
 
 
-def _copy(target: Tensor, tensors: Tensors, name: str, index: Index) -> int:
-    target.copy_(tensors.read(name, index, target.device))
+def _fill(
+    module: nn.Module, path: str, tensors: Tensors, name: str, piece: Piece, device: torch.device
+) -> int:
+    target, source = module.get_parameter(path)[piece.target], tensors.read(name, piece.source, device)
+    if not is_fp8(target):
+        return target.copy_(source).nbytes
+
+    scales = module.get_buffer(f"{path}_scales")[piece.target]
+    # What was stored as FP8 keeps its scales, so that it is not rounded twice.
+    stored = tensors.fp8_scales(name, piece.source) if target.dtype == torch.float8_e4m3fn else None
+    for start in range(0, len(target), count := max(QUANTISED_AT_ONCE // target.shape[1], 1)):
+        rows = slice(start, start + count)
+        wide = source[rows].to(device).float()
+        if stored is None:
+            target[rows], scales[rows] = quantize(wide)
+        else:
+            scales[rows] = stored[rows]
+            target[rows] = (wide / scales[rows, None]).nan_to_num(0).to(target.dtype)
     return target.nbytes
 
 
-def count_parameters(components: Sequence[Component]) -> int:
-    return sum(parameter.numel() for component in components for parameter in component.module.parameters())
-
-
-def require_room(checkpoint: Checkpoint, size: int, device: torch.device, room: int) -> None:
-    if size > room:
-        raise EngineError(
-            f"{checkpoint.name} needs {size / 2**30:.1f} GiB on {device} for its weights, and at most "
-            f"{room / 2**30:.1f} GiB is free; use a larger device, or several GPUs with tensor_parallel_size"
-        )
+def weights_size(components: Sequence[Component], context: Context) -> int:
+    """In bytes. It gives the parameters, which are still on the meta device, the types they will have."""
+    for component in components:
+        _choose_types(component.module, context)
+    return sum(parameter.nbytes for component in components for parameter in component.module.parameters())
 
 
 def load(checkpoint: Checkpoint, components: Sequence[Component], context: Context) -> None:
-    size = count_parameters(components) * context.dtype.itemsize
-    require_room(checkpoint, size, context.device, context.platform.free_memory())  # before any download
+    size = weights_size(components, context)
     opened = [open_checked(checkpoint, component) for component in components]
     for component in components:  # all before any copying, or weights would pin the blocks of its temporaries
         _allocate(component.module, context)
+
     console = Console(stderr=True)
     hidden = context.groups.everyone.rank > 0 or not (console.is_terminal or console.is_jupyter)
     columns = ("loading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
@@ -129,12 +151,12 @@ def load(checkpoint: Checkpoint, components: Sequence[Component], context: Conte
         task = bar.add_task("", total=size)
         for component, tensors in zip(components, opened, strict=True):
             spelling = {component.canonical(name): name for name in tensors.shapes}
-            copies = [
-                (component.module.get_parameter(path)[piece.target], tensors, spelling[stored], piece.source)
+            fills = [
+                (component.module, path, tensors, spelling[stored], piece, context.device)
                 for path, stored, piece in component.pieces()
             ]
             with ThreadPoolExecutor(READERS) as readers:
-                for copied in readers.map(lambda arguments: _copy(*arguments), copies):
-                    bar.advance(task, copied)
+                for filled in readers.map(lambda arguments: _fill(*arguments), fills):
+                    bar.advance(task, filled)
     context.platform.synchronize()
     context.platform.release_memory()

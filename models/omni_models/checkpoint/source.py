@@ -31,6 +31,10 @@ class Tensors(Protocol):
     def read(self, name: str, index: Index, device: torch.device) -> Tensor:
         """Part of a tensor, wherever is cheapest for copying it to `device`."""
 
+    def fp8_scales(self, name: str, index: Index) -> Tensor | None:
+        """For a matrix stored as E4M3, the scale of each row of that part."""
+        return None
+
 
 class Checkpoint(ABC):
     name: str
@@ -45,6 +49,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensors(self, component: str, wanted: Mapping[str, Shape]) -> Tensors:
         """What `component` stores. `wanted` is for a checkpoint that makes its tensors up."""
+
+    def where(self, component: str) -> str:
+        """For messages."""
+        return f"{self.name}: {component}"
 
     def config(self, path: str, kind: type[T]) -> T:
         """Read `path` into the dataclass `kind`, ignoring keys that it lacks."""
@@ -66,23 +74,29 @@ class _ShardIndex:
     weight_map: dict[str, str]
 
 
-class SafetensorsFiles:
+def open_safetensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each tensor, to be read by indexing it, and the header's text entries."""
+    try:
+        file = safe_open(path, framework="pt")
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged, or not safetensors ({error})") from None
+    names = file.keys()
+    return {name: file.get_slice(name) for name in names}, file.metadata() or {}
+
+
+class SafetensorsFiles(Tensors):
     def __init__(self, paths: list[Path]) -> None:
         self.shapes: dict[str, Shape] = {}
         self._slices: dict[str, Any] = {}
         for path in paths:
-            try:
-                file = safe_open(path, framework="pt")
-            except FileNotFoundError:
-                raise CheckpointError(f"{path} is missing") from None
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path} is truncated or damaged; fetch it again ({error})") from None
-            for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
-                stored = self._slices[name] = file.get_slice(name)
-                self.shapes[name] = tuple(stored.get_shape())
+            for name, stored in open_safetensors(path)[0].items():
+                self._slices[name], self.shapes[name] = stored, tuple(stored.get_shape())
                 if stored.get_dtype() not in PLAIN_FLOATS:
                     raise CheckpointError(
-                        f"{path}: {name} is {stored.get_dtype()}; quantised checkpoints are not supported"
+                        f"{path}: {name} is {stored.get_dtype()}; quantised folders are not supported, "
+                        "but quantization='fp8' quantises a plain one, and transformer= takes an FP8 file"
                     )
 
     def read(self, name: str, index: Index, device: torch.device) -> Tensor:

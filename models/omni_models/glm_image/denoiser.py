@@ -13,6 +13,7 @@ from ..context import Context
 from ..latents import PATCH, Size
 from ..layers.embeddings import Grid, angles, cells, timestep_features
 from ..layers.joint_attention import JointAttention
+from ..layers.linear import join_columns
 from ..layers.norm import Residual
 from ..layers.packing import TEXT_BUCKET, Packing, pack
 from ..layers.stream import STEPS_MODULATED_AT_ONCE, Stream, modulate
@@ -58,7 +59,7 @@ class Denoiser(nn.Module):
         self.codes_in = _mlp(width, width, nn.SiLU())
         self.image_in = nn.Linear(patch_width, width)
         self.blocks: Any = nn.ModuleList(
-            Stream(width, time_width, context.groups.tensor, sets=2) for _ in range(config.num_layers)
+            Stream(width, time_width, context, sets=2) for _ in range(config.num_layers)
         )
         self.output_modulation = nn.Linear(time_width, 2 * width)
         self.image_out = nn.Linear(width, patch_width)
@@ -102,7 +103,9 @@ class Denoiser(nn.Module):
             STEPS_MODULATED_AT_ONCE
         ):
             time = F.silu(self.time_in(timestep_features(chunk, config.time_embed_dim).to(dtype)) + sized)
-            blocks = modulate(self.blocks, time, self.context.groups.tensor).unflatten(2, (6, 2, -1))
+            blocks = join_columns(modulate(self.blocks, time), self.context.groups.tensor).unflatten(
+                2, (6, 2, -1)
+            )
             yield from map(Modulation, blocks, self.output_modulation(time).unflatten(1, (2, -1)))
 
     def new_cache(self, rows: int) -> Tensor:

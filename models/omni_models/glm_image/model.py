@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from math import prod
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import CheckpointError
 from ..latents import Autoencoder, Size
+from ..layers.packing import LONGEST_BUCKET, round_up
+from ..layers.stream import LIVE_WIDTHS
+from ..memory.budget import Workspace
 from ..model import Model
 from ..request import Request
 from ..schedule import Schedule
@@ -21,8 +25,8 @@ from .config import DenoiserConfig, GenerationConfig, GlmAutoencoderConfig, Text
 from .denoiser import Denoiser
 from .glyphs import GlyphEncoder, quoted_spans
 from .pipeline import GlmImagePipeline
-from .prior import Prior
-from .processor import CODE_PIXELS, Processor
+from .prior import MOST_SLOTS, Prior
+from .processor import CODE_PIXELS, MOST_TOKENS, Processor
 
 PRIOR_CONFIG = "vision_language_encoder/config.json"
 SAMPLING_CONFIG = "vision_language_encoder/generation_config.json"
@@ -68,6 +72,26 @@ class GlmImage(Model):
         self.process.check(request.prompt)
         quoted_spans(request.prompt)
         return self.without_negative_prompt(request)
+
+    def workspace_elements(self, request: Request) -> Workspace:
+        config, language, pixels = self.denoiser_config, self.language_config, request.width * request.height
+        seen = [prod(self.process.source_size(source.size, pixels)) for source in request.image]
+        patch, text = (
+            self.autoencoder_config.patch_pixels**2,
+            round_up(len(request.prompt) + 1, LONGEST_BUCKET),
+        )
+        rows = (1 + (request.guidance_scale > 1)) * max([pixels, *seen]) // patch + min(text, MOST_TOKENS)
+        read = min(text, MOST_TOKENS) + sum(seen) // CODE_PIXELS**2
+        length = read + 5 * pixels // (4 * CODE_PIXELS**2)  # with the preview's codes
+        slots = min(request.num_images_per_prompt * length, max(MOST_SLOTS, length))
+        sources = 2 * config.num_layers * config.width * sum(seen) // patch
+        return Workspace(
+            rows * config.width * LIVE_WIDTHS + language.pass_elements(read),
+            config.modulation_elements(request.num_inference_steps)
+            + language.cache_elements(slots)
+            + sources,
+            *self.autoencoder_config.map_elements(max([pixels, *seen])),
+        )
 
     def build(self, context: Context) -> tuple[GlmImagePipeline, list[Component]]:
         with torch.device("meta"):

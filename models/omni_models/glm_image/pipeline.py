@@ -14,6 +14,8 @@ from ..context import Context
 from ..latents import Autoencoder, Size
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
+from ..layers.stream import DENOISER, MODULATION
+from ..memory.placement import Stack
 from ..request import Output, Request, Step
 from ..schedule import Schedule
 from .denoiser import Branch, Conditioning, Denoiser, Modulation
@@ -29,6 +31,13 @@ def noise_levels(schedule: Schedule, steps: int, patches: int) -> tuple[list[flo
     return (timesteps - 1).tolist(), schedule.shifted((timesteps / schedule.num_train_timesteps).tolist(), mu)
 
 
+def guide(velocities: Tensor, scale: float) -> Tensor:
+    if len(velocities) == 1:
+        return velocities[0]
+    guided, unguided = velocities
+    return unguided + scale * (guided - unguided)
+
+
 @dataclass
 class GlmImagePipeline:
     process: Processor
@@ -40,7 +49,16 @@ class GlmImagePipeline:
     context: Context
 
     def __post_init__(self) -> None:
-        self.predict = Replayed(self.denoiser, self.context)
+        self.predict = Replayed(self.denoiser, self.context, [DENOISER])
+
+    def stacks(self) -> list[Stack]:
+        blocks = self.denoiser.blocks
+        return [
+            *self.prior.language.stacks("prior"),
+            Stack(DENOISER, "denoise", [block.read_each_step for block in blocks], repeated=True),
+            Stack(MODULATION, "modulate", [block.modulation for block in blocks]),
+            Stack("vision tower", "see", self.prior.visual.blocks),
+        ]
 
     def run(self, request: Request) -> Generator[Step, None, Output]:
         size, count = (request.width, request.height), request.num_images_per_prompt
@@ -68,13 +86,12 @@ class GlmImagePipeline:
             yield from canvas.denoise(
                 sigmas,
                 self.denoiser.modulations(timesteps, size),
-                partial(self._velocity, conditioning, cache, request.guidance_scale),
+                partial(self._predict, conditioning, cache, len(guided)),
+                partial(guide, scale=request.guidance_scale),
             )
         del cache  # the autoencoder can use its memory
-
-        images = yield from canvas.finish()
-        drawn = {"prior_tokens": sum(map(prod, prompt.targets)), "image_tokens": prod(canvas.grid)}
-        return Output(images, {"prompt_tokens": len(prompt.ids)} | {k: count * n for k, n in drawn.items()})
+        drawn = count * sum(map(prod, prompt.targets))
+        return (yield from canvas.finish(prompt_tokens=len(prompt.ids), prior_tokens=drawn))
 
     def _remember(self, sources: Sequence[tuple[Image, Size]], source_codes: Sequence[Tensor]) -> Tensor:
         """The sources' keys and values, which the guided branch attends to at every step."""
@@ -85,11 +102,13 @@ class GlmImagePipeline:
             self.denoiser.remember(source, codes, size, part)
         return cache
 
-    def _velocity(
-        self, conditioning: Conditioning, cache: Tensor | None, scale: float, latents: Tensor, now: Modulation
+    def _predict(
+        self,
+        conditioning: Conditioning,
+        cache: Tensor | None,
+        branches: int,
+        latents: Tensor,
+        now: Modulation,
     ) -> Tensor:
         own = self.predict(latents, conditioning, now, cache=cache).float()
-        if scale <= 1:
-            return own[0]
-        guided, unguided = join_branches(own, 2, self.context.groups.guidance)
-        return unguided + scale * (guided - unguided)
+        return join_branches(own, branches, self.context.groups.guidance)

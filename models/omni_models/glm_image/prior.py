@@ -1,6 +1,7 @@
 """The prior: a language model that draws a picture's layout as a grid of codes."""
 
 from collections.abc import Generator, Sequence
+from contextlib import closing
 from math import prod
 
 import torch
@@ -55,9 +56,10 @@ class Prior(nn.Module):
         drawn: list[list[Tensor]] = []
         for done, batch in enumerate(batches):
             drawn.append([])
-            for tokens in self.decoder.generate(ids, turns, sampling, batch):
-                drawn[-1].append(tokens)
-                yield Step("prior", done * count + len(drawn[-1]), len(batches) * count)
+            with closing(self.decoder.generate(ids, turns, sampling, batch)) as steps:
+                for tokens in steps:
+                    drawn[-1].append(tokens)
+                    yield Step("prior", done * count + len(drawn[-1]), len(batches) * count)
         codes = torch.cat([torch.stack(tokens, dim=1) for tokens in drawn])
         require_valid(int(codes.min()))
         return codes[:, -prod(prompt.targets[-1]) :].unflatten(1, prompt.targets[-1])

@@ -1,6 +1,6 @@
 """The encoder and decoder that every family's autoencoder is a case of, channels-last where possible."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, product
 
@@ -12,6 +12,8 @@ from omni_kernels import group_norm
 from omni_platforms import platform_of
 
 from ..checkpoint.loading import Piece, Pieced
+
+Tiler = Callable[[Sequence[nn.Module], Tensor], Tensor]  # runs layers over a map, a part at a time
 
 
 def as_map(x: Tensor) -> Tensor:
@@ -77,8 +79,20 @@ class GroupNorm(nn.Module):
         super().__init__()
         self.groups, self.silu = groups, silu
         self.weight, self.bias = nn.Parameter(torch.empty(channels)), nn.Parameter(torch.empty(channels))
+        self.remembered: list[Tensor] | None = None  # a list keeps the first map's statistics for the rest
+
+    def _as_remembered(self, x: Tensor, remembered: list[Tensor]) -> Tensor:
+        if not remembered:
+            statistics = torch.var_mean(pixel_rows(x).float().unflatten(1, (self.groups, -1)), dim=(0, 2))
+            variance, mean = (each.repeat_interleave(x.shape[1] // self.groups) for each in statistics)
+            scale = self.weight * torch.rsqrt(variance + 1e-6)
+            remembered += [each[:, None, None] for each in (self.bias - mean * scale, scale)]
+        out = torch.addcmul(remembered[0], x, remembered[1], out=torch.empty_like(x))
+        return F.silu(out, inplace=True) if self.silu else out
 
     def forward(self, x: Tensor, overwrite: bool = False) -> Tensor:
+        if self.remembered is not None:
+            return self._as_remembered(x, self.remembered)
         rows = group_norm(
             pixel_rows(x), self.weight, self.bias, groups=self.groups, silu=self.silu, overwrite=overwrite
         )
@@ -108,6 +122,14 @@ class Design:
     attention: Callable[[int], nn.Module] = nn.Identity
     doubling_narrows: bool = False  # to half the channels
     mixes_latents: bool = False  # with a 1x1 convolution on either side
+
+    @property
+    def live_channels(self) -> tuple[int, int]:
+        """Held at once for each pixel of the picture: by the levels that can be tiled, and by the rest."""
+        doubled = self.widths[:2][-1] // (1 + self.doubling_narrows)
+        return 5 * (doubled + 4 * self.widths[0]) // 4, 24 + 10 * self.widths[-1] // 4 ** (
+            len(self.widths) - 1
+        )
 
     def middle(self) -> nn.Sequential:
         width = self.widths[-1]
@@ -147,10 +169,11 @@ class Encoder(nn.Module):
         self.norm_out, self.conv_out = design.norm(widths[-1]), design.conv(widths[-1], statistics, 3)
         self.mixer = design.mixer(statistics)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, tiled: Tiler | None = None) -> Tensor:
         """The posterior's mean and log variance, as two halves of the channels."""
-        x = self.conv_in(as_map(pixels))
-        for layer in chain(*self.levels, self.middle):  # one flat loop, so that no caller keeps a map alive
+        fine, coarse = [self.conv_in, *chain(*self.levels[:-1])], [*chain(*self.levels[-1:]), *self.middle]
+        x, layers = (as_map(pixels), fine + coarse) if tiled is None else (tiled(fine, pixels), coarse)
+        for layer in layers:  # one flat loop, so that no caller keeps a map alive
             x = layer(x)
         return self.mixer(self.conv_out(self.norm_out(x, overwrite=True)))
 
@@ -168,8 +191,11 @@ class Decoder(nn.Module):
             self.levels.append(level.append(Doubling(width, inputs, 3)) if depth else level)
         self.norm_out, self.conv_out = design.norm(design.widths[0]), design.conv(design.widths[0], 3, 3)
 
-    def forward(self, latents: Tensor) -> Tensor:
-        x = self.conv_in(self.mixer(as_map(latents)))
-        for layer in chain(self.middle, *self.levels):
+    def forward(self, latents: Tensor, tiled: Tiler | None = None) -> Tensor:
+        x, layers = self.conv_in(self.mixer(as_map(latents))), [*self.middle, *chain(*self.levels)]
+        coarse = next((i for i, layer in enumerate(layers) if isinstance(layer, Doubling)), len(layers))
+        for layer in layers if tiled is None else layers[:coarse]:
             x = layer(x)
+        if tiled is not None:
+            return tiled([*layers[coarse:], self.norm_out, self.conv_out], x)
         return self.conv_out(self.norm_out(x, overwrite=True))

@@ -8,6 +8,7 @@ from torch import Tensor
 from omni_kernels import HeadNorm, attention, copy_rows, qk_norm_rope
 
 from ..context import Context
+from .linear import Picked, Rows
 from .packing import Packing
 
 
@@ -61,10 +62,9 @@ class JointAttention:
         (k, v), queries, keys = self.kv.unbind(1), self.packing.queries, self.packing.keys
         self.out = attention(self.q, k, v, queries, keys, backend=self.context.attention_backend).flatten(1)
 
-    def read(self, stream: int) -> Tensor:
-        rows = self.out
-        if len(self.packing.streams) > 1:  # a lone stream is already in sequence order
-            rows = rows.index_select(0, self.packing.streams[stream].places)
+    def read(self, stream: int) -> Rows:
+        places, lone = self.packing.streams[stream].places, len(self.packing.streams) == 1
         if self.ulysses.size == 1:
-            return rows
+            return self.out if lone else Picked(self.out, places)  # a lone stream is in sequence order
+        rows = self.out if lone else self.out.index_select(0, places)
         return self.ulysses.exchange(rows.unflatten(0, (self.ulysses.size, -1))).movedim(0, 1).flatten(1)

@@ -1,15 +1,39 @@
 """Tensor-parallel linear layers. Each holds only its rank's slice, and knows where that is stored."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from omni_kernels import fused_linear, linear_gelu
+from omni_kernels import fp8_linear, fused_linear, linear_gelu, quantize
+from omni_kernels.fp8_linear import multiplies_fp8
+from omni_kernels.fused_linear import MOST_ROWS
 from omni_platforms.collectives import Group
 
 from ..checkpoint.loading import Piece, Pieced
+
+
+class Fp8Rows(NamedTuple):
+    values: Tensor
+    scales: Tensor
+
+
+class Picked(NamedTuple):
+    """`x[rows]`, left to the layer that reads it: one that quantises can gather as it does."""
+
+    x: Tensor
+    rows: Tensor
+
+
+Rows = Tensor | Fp8Rows | Picked
+
+
+class LowRank(NamedTuple):
+    """A change of `up @ down` to a weight. It is never merged: rounding would lose it."""
+
+    down: Tensor
+    up: Tensor
 
 
 def _share(size: int, group: Group, unit: int = 1) -> range:
@@ -22,7 +46,69 @@ def _slice(share: range, offset: int = 0) -> slice:
     return slice(share.start + offset, share.stop + offset)
 
 
-class ColumnLinear(Pieced):
+class Linear(Pieced):
+    """Whole on every rank. With `fp8` the weight has that type, and a scale for each output.
+
+    One that `decodes` runs a few rows at the speed of memory, and gives a row the same bits in any batch.
+    """
+
+    weight_scales: Tensor | None
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = True,
+        fp8: torch.dtype | None = None,
+        decodes: bool = False,
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=fp8), requires_grad=False)
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.register_buffer(
+            "weight_scales", None if fp8 is None else torch.empty(outputs, dtype=torch.float32)
+        )
+        self.decodes = decodes
+        self.low_rank: LowRank | None = None
+
+    def pieces(self, parameter: str) -> list[Piece]:
+        return [Piece(tuple(getattr(self, parameter).shape))]
+
+    def _multiplies_fp8(self, rows: int, dtype: torch.dtype) -> bool:
+        many = self.weight_scales is not None and rows > MOST_ROWS  # for a few, only the bytes count
+        return many and dtype == torch.bfloat16 and multiplies_fp8(self.weight)
+
+    def wants_fp8(self, rows: int, dtype: torch.dtype) -> bool:
+        """Whether the kernel before it should give it `Fp8Rows`."""
+        return self.low_rank is None and self._multiplies_fp8(rows, dtype)
+
+    def _multiply(self, x: Rows, bias: Tensor | None) -> Tensor:
+        weight, scales = self.weight, self.weight_scales
+        if isinstance(x, Picked):
+            fp8 = self.wants_fp8(len(x.rows), x.x.dtype)
+            x = Fp8Rows(*quantize(*x)) if fp8 else x.x.index_select(0, x.rows)
+        if isinstance(x, Fp8Rows) or self._multiplies_fp8(len(x), x.dtype):
+            assert scales is not None
+            out = fp8_linear(*(x if isinstance(x, Fp8Rows) else quantize(x)), weight, scales, bias)
+        elif self.decodes or scales is not None:
+            _, out = fused_linear(x, weight, bias, weight_scales=scales)
+        else:
+            out = F.linear(x, weight, bias)
+        if self.low_rank is not None:
+            assert isinstance(x, Tensor)
+            out.addmm_(F.linear(x, self.low_rank.down), self.low_rank.up.T)
+        return out
+
+    def forward(self, x: Rows, gelu: bool = False) -> Tensor:
+        plain = self.weight_scales is None and self.low_rank is None
+        if gelu and plain and isinstance(x, Tensor) and self.bias is not None:
+            return linear_gelu(x, self.weight, self.bias)
+        out = self._multiply(x, self.bias)
+        return F.gelu(out, approximate="tanh") if gelu else out
+
+
+class ColumnLinear(Linear):
     """Splits the outputs, never inside a `unit`. Several `outputs` are layers fused into one product.
 
     They are stored apart, or else `stored_fused`, one after the other.
@@ -33,16 +119,13 @@ class ColumnLinear(Pieced):
         inputs: int,
         *outputs: int,
         group: Group,
-        bias: bool = True,
-        gelu: bool = False,
         unit: int = 1,
         stored_fused: bool = False,
+        **options: Any,
     ) -> None:
-        super().__init__()
-        self.outputs, self.gelu, self.stored_fused = outputs, gelu, stored_fused
-        self.shares = [_share(size, group, unit) for size in outputs]
-        self.weight = nn.Parameter(torch.empty(sum(map(len, self.shares)), inputs))
-        self.bias = nn.Parameter(torch.empty(len(self.weight))) if bias else None
+        shares = [_share(size, group, unit) for size in outputs]
+        super().__init__(inputs, sum(map(len, shares)), **options)
+        self.outputs, self.shares, self.stored_fused = outputs, shares, stored_fused
 
     def pieces(self, parameter: str) -> list[Piece]:
         pieces, start = [], 0
@@ -55,37 +138,23 @@ class ColumnLinear(Pieced):
             start += len(share)
         return pieces
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.gelu and self.bias is not None:
-            return linear_gelu(x, self.weight, self.bias)
-        return F.linear(x, self.weight, self.bias)
 
-    def fused(self, x: Tensor, **folded: Any) -> tuple[Tensor, Tensor]:
-        """As `fused_linear`, for layers that also decode."""
-        return fused_linear(x, self.weight, self.bias, **folded)
-
-
-class RowLinear(Pieced):
+class RowLinear(Linear):
     """Splits the inputs, as a ColumnLinear leaves them, and sums the ranks' results."""
 
-    def __init__(self, inputs: int, outputs: int, *, group: Group, bias: bool = True) -> None:
-        super().__init__()
+    def __init__(self, inputs: int, outputs: int, *, group: Group, **options: Any) -> None:
+        super().__init__(inputs // group.size, outputs, **options)
         self.inputs, self.group = inputs, group
-        self.weight = nn.Parameter(torch.empty(outputs, inputs // group.size))
-        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
 
     def pieces(self, parameter: str) -> list[Piece]:
         if parameter == "bias":
-            return [Piece((len(self.weight),))]
+            return super().pieces(parameter)
         return [
             Piece((len(self.weight), self.inputs), (slice(None), _slice(_share(self.inputs, self.group))))
         ]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.group.sum(F.linear(x, self.weight, self.bias if self.group.rank == 0 else None))
-
-    def fused(self, x: Tensor) -> Tensor:
-        return self.group.sum(fused_linear(x, self.weight, self.bias if self.group.rank == 0 else None)[1])
+    def forward(self, x: Rows) -> Tensor:  # type: ignore[override]
+        return self.group.sum(self._multiply(x, self.bias if self.group.rank == 0 else None))
 
 
 class Embedding(Pieced):

@@ -1,11 +1,13 @@
 """Norm layers over packed rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from omni_kernels import modulated_norm, rms_norm
+from omni_kernels import modulated_norm, modulated_norm_fp8, rms_norm
+
+from .linear import Fp8Rows, Linear
 
 
 class RMSNorm(nn.Module):
@@ -32,11 +34,14 @@ class Residual(NamedTuple):
     def plus(self, update: Tensor, gate: Tensor) -> "Residual":
         return Residual(self.x, update, gate, self.choices, self.eps)
 
-    def norm(self, shift: Tensor, scale: Tensor) -> tuple["Residual", Tensor]:
-        """The summed stream, and its modulated LayerNorm."""
+    def norm(self, shift: Tensor, scale: Tensor, reader: Linear | None = None) -> tuple["Residual", Any]:
+        """The summed stream, and its modulated LayerNorm in the form that `reader` wants."""
         x, update, gate, choices, eps = self
-        x, normed = modulated_norm(x, shift, scale, update=update, gate=gate, choices=choices, eps=eps)
-        return Residual(x, None, None, choices, eps), normed
+        fp8 = reader is not None and reader.wants_fp8(len(x), x.dtype)
+        x, *normed = (modulated_norm_fp8 if fp8 else modulated_norm)(
+            x, shift, scale, update, gate, choices, eps=eps
+        )
+        return Residual(x, None, None, choices, eps), Fp8Rows(*normed) if fp8 else normed[0]
 
     def last_norm(self, modulation: Tensor) -> Tensor:
         """`modulation` is one scale, then one shift, for all the rows."""

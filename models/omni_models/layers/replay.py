@@ -1,7 +1,7 @@
 """Graph replay: one launch a step in place of a thousand."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from omni_kernels.attention import BACKENDS
+from omni_platforms import Recorder
 
 from ..context import Context
 
@@ -26,23 +27,34 @@ class Replayed:
 
     Positional inputs are copied in and the result is copied out, so no call leaves state behind for
     another. Keyword inputs are too large for that: they are used, and may be written, where they lie.
-    `recordable` defaults to whether the attention backend is.
+    `stacks` names those that it reads; while one is streamed, the copies set the pace and nothing is
+    recorded. `recordable` defaults to whether the attention backend is.
     """
 
     def __init__(
-        self, function: Callable[..., Tensor], context: Context, recordable: bool | None = None
+        self,
+        function: Callable[..., Tensor],
+        context: Context,
+        stacks: Sequence[str] = (),
+        recordable: bool | None = None,
     ) -> None:
-        self._function, self._platform = function, context.platform
+        self._function, self._stacks = function, stacks
+        self._platform, self._budget = context.platform, context.budget
         if recordable is None:
             recordable = BACKENDS[context.attention_backend].RECORDABLE
-        self._record = (
-            context.platform.recorder() if recordable and context.groups.everyone.recordable else None
-        )
+        self._recordable = recordable and context.groups.everyone.recordable
         self._recordings: OrderedDict[object, _Recording] = OrderedDict()
+        self._forget()
+        self._budget.on_shortage(self._forget)
+
+    def _forget(self) -> None:
+        self._recordings.clear()
+        self._record: Recorder | None = self._platform.recorder() if self._recordable else None
 
     def __call__(self, *arguments: object, **in_place: Tensor | None) -> Tensor:
-        if self._record is None:
+        if not self._budget.holds(self._stacks) or self._record is None:
             return self._function(*arguments, **in_place)
+
         leaves, structure = tree_flatten(arguments)
         key = (
             structure,
@@ -61,11 +73,11 @@ class Replayed:
         inputs = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
         call = partial(self._function, *tree_unflatten(inputs, structure), **in_place)
         result = call()
+        self._budget.make_room()
         try:
             self._recordings[key] = _Recording(inputs, *self._record(call))
         except BaseException:
-            self._recordings.clear()  # a failed recording can leave the shared pool unusable
-            self._record = self._platform.recorder()
+            self._forget()  # a failed recording can leave the shared pool unusable
             raise
         if len(self._recordings) > MOST_RECORDINGS:
             self._recordings.popitem(last=False)

@@ -1,7 +1,8 @@
 """Qwen-Image's diffusion transformer: an image stream and a text stream that meet only in attention."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +13,17 @@ from omni_kernels import HeadNorm
 from ..context import Context
 from ..layers.embeddings import Grid, angles, cells, timestep_features
 from ..layers.joint_attention import JointAttention
+from ..layers.linear import Linear, join_columns
 from ..layers.norm import Residual, RMSNorm
 from ..layers.packing import TEXT_BUCKET, Packing, pack
-from ..layers.stream import STEPS_MODULATED_AT_ONCE, Stream, modulate
+from ..layers.stream import DENOISER, MODULATION, STEPS_MODULATED_AT_ONCE, Stream, modulate
+from ..lora.adapters import NO_ADAPTER, Adapter
+from ..memory.placement import Stack
 from .config import DenoiserConfig
 
 IMAGE, TEXT = 0, 1
 TIME_FEATURES = 256
+MOST_SCHEDULES = 8
 
 
 class Conditioning(NamedTuple):
@@ -39,8 +44,8 @@ class Modulation(NamedTuple):
 
 
 class QwenStream(Stream):
-    def __init__(self, config: DenoiserConfig, context: Context) -> None:
-        super().__init__(config.width, config.width, context.groups.tensor)
+    def __init__(self, config: DenoiserConfig, context: Context, paints: bool) -> None:
+        super().__init__(config.width, config.width, context, paints=paints)
         self.q_norm = RMSNorm(config.attention_head_dim)
         self.k_norm = RMSNorm(config.attention_head_dim)
 
@@ -53,7 +58,7 @@ class Block(nn.Module):
     def __init__(self, config: DenoiserConfig, context: Context) -> None:
         super().__init__()
         self.heads, self.context = config.heads.share(context), context
-        self.image, self.text = QwenStream(config, context), QwenStream(config, context)
+        self.image, self.text = (QwenStream(config, context, paints) for paints in (True, False))
 
     def forward(
         self,
@@ -80,14 +85,20 @@ class Denoiser(nn.Module):
         super().__init__()
         self.config, self.context = config, context
         width = config.width
-        self.time_in = nn.Linear(TIME_FEATURES, width)
-        self.time_out = nn.Linear(width, width)
+        self.time_in = Linear(TIME_FEATURES, width)
+        self.time_out = Linear(width, width)
         self.text_norm = RMSNorm(config.joint_attention_dim)
-        self.text_in = nn.Linear(config.joint_attention_dim, width)
-        self.image_in = nn.Linear(config.in_channels, width)
-        self.blocks = nn.ModuleList(Block(config, context) for _ in range(config.num_layers))
-        self.output_modulation = nn.Linear(width, 2 * width)
-        self.image_out = nn.Linear(width, config.in_channels)
+        self.text_in = Linear(config.joint_attention_dim, width)
+        self.image_in = Linear(config.in_channels, width)
+        self.blocks: Any = nn.ModuleList(Block(config, context) for _ in range(config.num_layers))
+        self.output_modulation = Linear(width, 2 * width)
+        self.image_out = Linear(width, config.in_channels)
+        self._modulated: OrderedDict[object, Tensor] = OrderedDict()  # on the host
+
+    def stacks(self) -> tuple[Stack, Stack]:
+        blocks = [block.image.read_each_step + block.text.read_each_step for block in self.blocks]
+        modulations = [stream.modulation for stream in self.streams]
+        return Stack(DENOISER, "denoise", blocks, repeated=True), Stack(MODULATION, "modulate", modulations)
 
     def condition(
         self, prompts: Sequence[Tensor], grid: Grid, sources: Sequence[tuple[Tensor, Grid]] = ()
@@ -120,24 +131,42 @@ class Denoiser(nn.Module):
     def _angles(self, positions: Tensor) -> Tensor:
         return torch.cat(list(map(angles, positions.T, self.config.axes_dims_rope)), dim=-1)
 
-    def modulations(self, sigmas: Sequence[float]) -> Iterator[Modulation]:
+    @property
+    def streams(self) -> list[Stream]:
+        return [stream for block in self.blocks for stream in (block.image, block.text)]
+
+    def modulations(self, sigmas: Sequence[float], adapter: Adapter = NO_ADAPTER) -> Iterator[Modulation]:
         """One for each noise level. Many are made at once, so steps never read this third of the weights."""
-        streams = [stream for stream in self.modules() if isinstance(stream, Stream)]
-        levels = torch.tensor(sigmas, dtype=torch.float32, device=self.context.device)
-        for chunk in levels.split(STEPS_MODULATED_AT_ONCE):
-            features = timestep_features(1000 * F.pad(chunk, (0, 1)), TIME_FEATURES).to(self.context.dtype)
-            time = F.silu(self.time_out(F.silu(self.time_in(features))))
-            values = modulate(streams, time, self.context.groups.tensor).view(
-                len(time), len(self.blocks), 2, 6, -1
-            )
-            *noisy, clean = values
-            for now, output in zip(
-                noisy, self.output_modulation(time[:-1]).unflatten(1, (2, -1)), strict=True
-            ):
+        for start in range(0, len(sigmas), STEPS_MODULATED_AT_ONCE):
+            levels = tuple(sigmas[start : start + STEPS_MODULATED_AT_ONCE])
+            with adapter.applied():
+                own, outputs = self._modulate(levels, adapter.identity)
+            values = join_columns(own, self.context.groups.tensor)
+            *noisy, clean = values.view(len(values), len(self.blocks), 2, 6, -1)
+            for now, output in zip(noisy, outputs[:-1].unflatten(1, (2, -1)), strict=True):
                 image = now[:, IMAGE]
                 if self.config.zero_cond_t:
                     image = torch.stack([image, clean[:, IMAGE]], dim=2)
                 yield Modulation(image, now[:, TEXT], output)
+
+    def _modulate(self, levels: tuple[float, ...], adapter_identity: object) -> tuple[Tensor, Tensor]:
+        """At each level, and then at 0. Where the weights must be streamed, the results are remembered."""
+        device, key = self.context.device, (levels, adapter_identity)
+        times = 1000 * torch.tensor([*levels, 0], dtype=torch.float32, device=device)
+        time = F.silu(
+            self.time_out(
+                F.silu(self.time_in(timestep_features(times, TIME_FEATURES).to(self.context.dtype)))
+            )
+        )
+        if key in self._modulated:
+            self._modulated.move_to_end(key)
+            return self._modulated[key].to(device), self.output_modulation(time)
+        own = modulate(self.streams, time)
+        if not self.context.budget.keeps(MODULATION):
+            self._modulated[key] = own.cpu()
+            if len(self._modulated) > MOST_SCHEDULES:
+                self._modulated.popitem(last=False)
+        return own, self.output_modulation(time)
 
     def forward(self, latents: Tensor, conditioning: Conditioning, modulation: Modulation) -> Tensor:
         """From `[patches, channels]`, the velocity under each prompt: `[branches, patches, channels]`."""

@@ -2,15 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from transformers import Qwen2_5_VLConfig
 
 from ..checkpoint.loading import Component
-from ..checkpoint.source import Checkpoint
+from ..checkpoint.single_file import SingleFile, WithDenoiser
+from ..checkpoint.source import Checkpoint, Shape
 from ..context import Context, Layout
-from ..errors import RequestError
+from ..errors import CheckpointError, RequestError
 from ..latents import Autoencoder, Size
+from ..layers.packing import LONGEST_BUCKET, round_up
+from ..layers.stream import LIVE_WIDTHS
+from ..lora.adapters import Adapters, adaptable_shapes, adapter_elements
+from ..memory.budget import Workspace
 from ..model import Model
 from ..request import Request
 from ..schedule import FlowShift, Schedule
@@ -23,6 +29,8 @@ from .pipeline import QwenImagePipeline
 from .prompt_encoder import PromptEncoder
 from .template import VARIANTS
 from .tokenizer import SOURCE_PIXELS, PromptTokenizer, scaled_to
+
+CELL_PIXELS = 28**2  # of a source, for each token that the encoder makes of it
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ def _read_encoder_config(checkpoint: Checkpoint) -> Qwen2_5_VLConfig:
 
 
 class QwenImage(Model):
+    takes_lora = True
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.variant = VARIANTS[checkpoint.read_json("model_index.json")["_class_name"]]
@@ -69,6 +79,7 @@ class QwenImage(Model):
     def finish(self, request: Request) -> Request:
         request = replace(request, extra_args=check_extra_args(ExtraArgs, request.extra_args))
         self.tokenize.check(request.prompt, "prompt")
+        self._lora_elements(request)
         negative = " " if request.negative_prompt is None else request.negative_prompt
         if request.guidance_scale > 1:
             self.tokenize.check(negative, "negative_prompt")
@@ -77,13 +88,49 @@ class QwenImage(Model):
             raise RequestError("negative_prompt has no effect unless guidance_scale is above 1")
         return replace(request, negative_prompt=None, guidance_scale=1.0)
 
+    @cached_property
+    def _adaptable_shapes(self) -> dict[str, Shape]:
+        with torch.device("meta"):
+            return adaptable_shapes(
+                names.denoiser_component(Denoiser(self.denoiser_config, Context.on_host()))
+            )
+
+    def _lora_elements(self, request: Request) -> int:
+        return adapter_elements(request.lora, self._adaptable_shapes) if request.lora else 0
+
+    def workspace_elements(self, request: Request) -> Workspace:
+        config, autoencoder, pixels = (
+            self.denoiser_config,
+            self.autoencoder_config,
+            request.width * request.height,
+        )
+        sources = len(request.image)
+        patches = (pixels + sources * SOURCE_PIXELS) // autoencoder.patch_pixels**2
+        text = (
+            min(len(request.prompt), self.variant.most_tokens)
+            + sources * self.variant.seen_pixels // CELL_PIXELS
+        )
+        rows = (1 + (request.guidance_scale > 1)) * (patches + round_up(text + 1, LONGEST_BUCKET))
+        kept = config.modulation_elements(request.num_inference_steps) + self._lora_elements(request)
+        maps = autoencoder.map_elements(max(pixels, SOURCE_PIXELS if sources else 0))
+        return Workspace(rows * config.width * LIVE_WIDTHS, kept, *maps)
+
+    def use_denoiser(self, file: SingleFile) -> None:
+        if file.has_zero_time_marker and not self.denoiser_config.zero_cond_t:
+            raise CheckpointError(
+                f"{file.path} is a denoiser for Qwen-Image-Edit-2511; name that as the model"
+            )
+        self.checkpoint = WithDenoiser(self.checkpoint, file)
+
     def build(self, context: Context) -> tuple[QwenImagePipeline, list[Component]]:
         with torch.device("meta"):
             encoder = PromptEncoder(self.encoder_config, self.variant.edits, context)
             denoiser = Denoiser(self.denoiser_config, context)
             autoencoder = Autoencoder(self.autoencoder_config, self.variant.edits, context)
-        return QwenImagePipeline(self.tokenize, encoder, denoiser, autoencoder, self.schedule, context), [
+        adaptable = names.denoiser_component(denoiser)
+        parts = encoder, denoiser, autoencoder, self.schedule, Adapters(adaptable, context)
+        return QwenImagePipeline(self.tokenize, *parts, context), [
             names.encoder_component(encoder, self.encoder_config.text_config.num_hidden_layers),
-            names.denoiser_component(denoiser),
+            adaptable,
             names.autoencoder_component(autoencoder, self.autoencoder_config.design),
         ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 from torch import Tensor
@@ -11,6 +12,9 @@ from ..context import Context
 from ..latents import Autoencoder
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed
+from ..layers.stream import DENOISER
+from ..lora.adapters import Adapter, Adapters
+from ..memory.placement import Stack
 from ..request import Output, Request, Step
 from ..schedule import Schedule
 from .denoiser import Denoiser, Modulation
@@ -42,10 +46,19 @@ class QwenImagePipeline:
     denoiser: Denoiser
     autoencoder: Autoencoder
     schedule: Schedule
+    adapters: Adapters
     context: Context
 
     def __post_init__(self) -> None:
-        self.predict = Replayed(self.denoiser, self.context)
+        self.predict = Replayed(self._adapted, self.context, [DENOISER])
+
+    def _adapted(self, adapter: Adapter, *arguments: object) -> Tensor:
+        with adapter.applied():
+            return self.denoiser(*arguments)
+
+    def stacks(self) -> list[Stack]:
+        blocks, modulation = self.denoiser.stacks()
+        return [blocks, *self.encoder.stacks(), modulation]  # the last is not read for a schedule seen before
 
     def run(self, request: Request) -> Generator[Step, None, Output]:
         seen = self.tokenize.see(request.image) if request.image else None
@@ -57,18 +70,20 @@ class QwenImagePipeline:
             (self.autoencoder.encode(source, size), self.autoencoder.grid(size)) for source, size in sizes
         ]
         canvas, group = Canvas(request, self.autoencoder), self.context.groups.guidance
-        conditioning = self.denoiser.condition(own_branches(prompts, group), canvas.grid, sources)
+        with (adapter := self.adapters(request.lora)).applied():
+            conditioning = self.denoiser.condition(own_branches(prompts, group), canvas.grid, sources)
         yield Step("encode")
 
-        def velocity(latents: Tensor, modulation: Modulation) -> Tensor:
-            own = self.predict(latents, conditioning, modulation)
-            return guide(join_branches(own, len(prompts), group).float(), request.guidance_scale)
+        def predict(latents: Tensor, modulation: Modulation) -> Tensor:
+            own = self.predict(adapter, latents, conditioning, modulation)
+            return join_branches(own, len(prompts), group).float()
 
-        shift, patches = request.extra_args.get("flow_shift"), prod(canvas.grid)
+        shift = request.extra_args.get("flow_shift")
         schedule = self.schedule if shift is None else Schedule(shift)
-        sigmas = noise_levels(schedule, request.num_inference_steps, patches)
+        sigmas = noise_levels(schedule, request.num_inference_steps, prod(canvas.grid))
+        guided = partial(guide, scale=request.guidance_scale)
         for _ in range(request.num_images_per_prompt):
-            yield from canvas.denoise(sigmas, self.denoiser.modulations(sigmas[:-1]), velocity)
-
-        images = yield from canvas.finish()
-        return Output(images, {"prompt_tokens": len(prompts[0]), "image_tokens": len(images) * patches})
+            yield from canvas.denoise(
+                sigmas, self.denoiser.modulations(sigmas[:-1], adapter), predict, guided
+            )
+        return (yield from canvas.finish(prompt_tokens=len(prompts[0])))

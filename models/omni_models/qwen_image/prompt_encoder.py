@@ -12,6 +12,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTra
 
 from ..context import Context
 from ..layers.embeddings import token_positions
+from ..memory.placement import Stack
 from .tokenizer import Seen
 
 
@@ -49,6 +50,13 @@ class PromptEncoder(nn.Module):
             self.model.embed_tokens = None
         if group.rank < group.size - 1:
             self.model.norm = nn.Identity()
+
+    def stacks(self) -> list[Stack]:
+        return [
+            Stack("prompt encoder", "encode", self.model.layers),
+            Stack("its embedding", "embed", [self.model.embed_tokens]),
+            Stack("vision tower", "see", [] if self.visual is None else self.visual.blocks),
+        ]
 
     def forward(self, prompts: Sequence[Sequence[int]], seen: Seen | None) -> list[Tensor]:
         """The last hidden state, `[tokens, width]`, of each list of token ids."""

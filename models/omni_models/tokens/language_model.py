@@ -8,15 +8,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from omni_kernels import HeadNorm, Sequences, attention, decode_attention, qk_norm_rope
-from omni_kernels.fused_linear import MOST_ROWS
+from omni_kernels import (
+    HeadNorm,
+    Sequences,
+    attention,
+    decode_attention,
+    fused_linear,
+    qk_norm_rope,
+    quantize,
+    residual_norm_fp8,
+    swiglu,
+)
 
 from ..context import Context, Groups
 from ..layers.embeddings import rotation
 from ..layers.joint_attention import Heads
-from ..layers.linear import ColumnLinear, Embedding, RowLinear, join_columns
+from ..layers.linear import ColumnLinear, Embedding, Fp8Rows, RowLinear, Rows, join_columns
 from ..layers.norm import RMSNorm
-from .cache import Cache, CacheLender
+from ..layers.packing import LONGEST_BUCKET, TEXT_BUCKET, round_up
+from ..layers.replay import Replayed
+from ..memory.placement import Stack
+from .cache import SLOT_BUCKET, Cache, CachePool
+
+STACKS = ("language model", "its head", "its embedding")
+MOST_REPLAYED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,14 @@ class LanguageConfig:
     def attention_heads(self) -> Heads:
         return Heads(self.heads, self.kv_heads, self.head_dim)
 
+    def cache_elements(self, slots: int) -> int:
+        """Twice a cache's own, for the copy that is made when it grows."""
+        return 2 * self.layers * round_up(slots, SLOT_BUCKET) * 2 * self.kv_heads * self.head_dim
+
+    def pass_elements(self, rows: int) -> int:
+        """Held at once while a layer reads `rows`."""
+        return rows * (3 * self.mlp_width + 12 * self.width)
+
     def fits(self, ranks: int) -> bool:
         """Ranks that outnumber the key heads share them."""
         split = (self.vocabulary, self.outputs, self.mlp_width, self.heads)
@@ -55,36 +78,41 @@ class Pending(NamedTuple):
     update: Tensor | None = None
     update_norm: RMSNorm | None = None
 
-    def project(self, norm: RMSNorm, linear: ColumnLinear, gated: bool = False) -> tuple[Tensor, Tensor]:
-        """The summed stream, and `linear(norm(stream))`."""
-        update_weight = None if self.update_norm is None else self.update_norm.weight
-        return linear.fused(
-            self.x,
-            update=self.update,
-            update_weight=update_weight,
-            norm=norm.weight,
-            eps=norm.eps,
-            gated=gated,
-        )
+
+class NormedLinear(ColumnLinear):
+    def forward(self, stream: Pending, norm: RMSNorm, gated: bool = False) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """The summed stream, and the product of its norm, through SwiGLU if `gated`."""
+        x, update, update_norm = stream
+        folded = norm.weight, update, None if update_norm is None else update_norm.weight
+        if not self.wants_fp8(len(x), x.dtype):
+            return fused_linear(
+                x, self.weight, self.bias, *folded, self.weight_scales, gated=gated, eps=norm.eps
+            )
+        x, *normed = residual_norm_fp8(x, *folded, eps=norm.eps)
+        out = super().forward(Fp8Rows(*normed))
+        return x, swiglu(out) if gated else out
 
 
 class Layer(nn.Module):
-    def __init__(self, config: LanguageConfig, context: Context) -> None:
+    def __init__(self, config: LanguageConfig, context: Context, paints: bool = False) -> None:
+        """Where it `paints`, the MLP's last layer is held as in a denoiser's `Stream`."""
         super().__init__()
-        width, mlp_width, dim, group = config.width, config.mlp_width, config.head_dim, context.groups.tensor
+        width, mlp_width, dim = config.width, config.mlp_width, config.head_dim
         q_width, kv_width = config.heads * dim, config.kv_heads * dim
+        group, fp8 = context.groups.tensor, context.fp8()
+        usual: dict[str, Any] = {"group": group, "bias": False, "decodes": True}
         self.attention_norm = RMSNorm(width, config.eps)
-        self.qkv = ColumnLinear(
-            width, q_width, kv_width, kv_width, group=group, bias=config.qkv_bias, unit=dim
+        self.qkv = NormedLinear(
+            width, q_width, kv_width, kv_width, unit=dim, group=group, bias=config.qkv_bias, fp8=fp8
         )
         self.q_norm, self.k_norm = (RMSNorm(dim, config.eps) if config.norms_heads else None for _ in "qk")
-        self.out = RowLinear(q_width, width, group=group, bias=False)
+        self.out = RowLinear(q_width, width, fp8=fp8, **usual)
         self.out_norm = RMSNorm(width, config.eps) if config.norms_updates else None
         self.mlp_norm = RMSNorm(width, config.eps)
-        self.gate_up = ColumnLinear(
-            width, mlp_width, mlp_width, group=group, bias=False, stored_fused=config.gate_up_stored_fused
+        self.gate_up = NormedLinear(
+            width, mlp_width, mlp_width, stored_fused=config.gate_up_stored_fused, fp8=fp8, **usual
         )
-        self.down = RowLinear(mlp_width, width, group=group, bias=False)
+        self.down = RowLinear(mlp_width, width, fp8=context.fp8(sensitive=paints), **usual)
         self.down_norm = RMSNorm(width, config.eps) if config.norms_updates else None
 
     @property
@@ -95,14 +123,16 @@ class Layer(nn.Module):
 
     def before_attention(self, stream: Pending) -> tuple[Tensor, Tensor]:
         """The summed stream, and the queries, keys and values."""
-        return stream.project(self.attention_norm, self.qkv)
+        return self.qkv(stream, self.attention_norm)
 
-    def after_attention(self, x: Tensor, attended: Tensor) -> Pending:
-        return Pending(x, self.out.fused(attended), self.out_norm)
+    def after_attention(self, x: Tensor, attended: Rows) -> Pending:
+        return Pending(x, self.out(attended), self.out_norm)
 
     def mlp(self, stream: Pending) -> Pending:
-        x, hidden = stream.project(self.mlp_norm, self.gate_up, gated=True)
-        return Pending(x, self.down.fused(hidden), self.down_norm)
+        fp8 = self.down.wants_fp8(len(stream.x), stream.x.dtype)
+        x, hidden = self.gate_up(stream, self.mlp_norm, gated=not fp8)
+        hidden = Fp8Rows(*quantize(hidden, activation="swiglu")) if fp8 else hidden
+        return Pending(x, self.down(hidden), self.down_norm)
 
 
 class LanguageModel(nn.Module):
@@ -112,11 +142,16 @@ class LanguageModel(nn.Module):
         group = context.groups.tensor
         # Only tensor ranks split it; all others repeat its work.
         self.heads = config.attention_heads.share(replace(context, groups=Groups(tensor=group)))
-        self.caches = CacheLender(config.layers, self.heads, context)
+        self.caches = CachePool(config.layers, self.heads, context)
         self.embedding = Embedding(config.vocabulary, config.width, group=group)
         self.layers: Any = nn.ModuleList(Layer(config, context) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.eps)
-        self.head = ColumnLinear(config.width, config.outputs, group=group, bias=False)
+        self.head = NormedLinear(config.width, config.outputs, group=group, bias=False)
+        self._read_replayed = Replayed(self._read, context, STACKS[:1])
+
+    def stacks(self, stage: str) -> list[Stack]:
+        parts = self.layers, [self.head], [self.embedding]
+        return [Stack(name, stage, layers, repeated=True) for name, layers in zip(STACKS, parts, strict=True)]
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         return self.embedding(torch.tensor(ids, device=self.context.device))
@@ -134,32 +169,47 @@ class LanguageModel(nn.Module):
 
         A few more slots may be overwritten.
         """
-        if (
-            causal and (missing := MOST_ROWS + 1 - len(rows)) > 0
-        ):  # or each short length would compile kernels
-            rows, angles = (F.pad(x, (0, 0, 0, missing)) for x in (rows, angles))
-        stop, backend = past.stop + len(rows), self.context.attention_backend
-        sequences = [Sequences.of([length], rows.device) for length in (len(rows), stop - past.start)]
-
-        def attend(q: Tensor, cached: Tensor) -> Tensor:
-            k, v = cached[past.start : stop].unbind(1)
-            return attention(q, k, v, *sequences, causal=causal, backend=backend)
-
+        short = causal and len(rows) <= MOST_REPLAYED_ROWS
+        if short:  # launching its kernels would take several times as long as running them
+            rows, angles = (F.pad(x, (0, 0, 0, -len(x) % TEXT_BUCKET)) for x in (rows, angles))
+        stop, device = past.stop + len(rows), rows.device
         cache.reserve(stop)
-        self._run(
+        span = torch.tensor([past.start, stop], dtype=torch.int32, device=device)
+        keys = Sequences(span, round_up(stop - past.start, LONGEST_BUCKET), len(cache.place))
+        places = torch.arange(past.stop, stop, device=device)
+        read = self._read_replayed if short else self._read
+        read(
             rows,
             self.rotation(angles),
-            cache.slots,
-            torch.arange(past.stop, stop, device=rows.device),
-            attend,
+            places,
+            Sequences.of([len(rows)], device),
+            keys,
+            causal,
+            cache=cache.slots,
         )
+
+    def _read(
+        self,
+        rows: Tensor,
+        turns: Tensor,
+        slots: Tensor,
+        queries: Sequences,
+        keys: Sequences,
+        causal: bool,
+        cache: Tensor,
+    ) -> Tensor:
+        def attend(q: Tensor, cached: Tensor) -> Tensor:
+            backend = self.context.attention_backend
+            return attention(q, cached[:, 0], cached[:, 1], queries, keys, causal=causal, backend=backend)
+
+        return self._run(rows, turns, cache, slots, attend).x
 
     def forward(self, ids: Tensor, turns: Tensor, first: Tensor, last: Tensor, cache: Tensor) -> Tensor:
         """Logits after one more token of each sequence: it goes in slot `last`, and sees from `first`."""
         stream = self._run(
             self.embedding(ids), turns, cache, last, lambda q, kv: decode_attention(q, kv, first, last)
         )
-        return join_columns(stream.project(self.norm, self.head)[1], self.context.groups.tensor)
+        return join_columns(self.head(stream, self.norm)[1], self.context.groups.tensor)
 
     def _run(
         self,

@@ -1,0 +1,1 @@
+"""Low-rank adapters, chosen by request."""

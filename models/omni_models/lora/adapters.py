@@ -1,0 +1,104 @@
+"""A request's LoRA files as one side product for each of this rank's linear layers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..checkpoint.loading import Component, Piece
+from ..checkpoint.source import Shape
+from ..context import Context
+from ..errors import SharedError
+from ..layers.linear import Linear, LowRank
+from .files import read_changes, weights_file
+
+Choice = Sequence[tuple[str, float]]  # paths and scales
+MOST_KEPT = 4
+
+
+class Adapter:
+    """As an argument of a recorded call it counts by identity, so each adapter has its own graphs."""
+
+    def __init__(self, changes: Mapping[Linear, LowRank]) -> None:
+        self._changes = changes
+        self.identity = object()  # for a key that must not keep the matrices alive
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Never yield a step inside this: another request's may come next."""
+        try:
+            for layer, change in self._changes.items():
+                layer.low_rank = change
+            yield
+        finally:
+            for layer in self._changes:
+                layer.low_rank = None
+
+
+NO_ADAPTER = Adapter({})
+
+
+def _targets(component: Component) -> dict[str, tuple[Linear, Piece]]:
+    targets = {}
+    for path, stored, piece in component.pieces():
+        owner, _, leaf = path.rpartition(".")
+        if leaf == "weight" and isinstance(layer := component.module.get_submodule(owner), Linear):
+            targets[stored.removesuffix(".weight")] = layer, piece
+    return targets
+
+
+def adaptable_shapes(component: Component) -> dict[str, Shape]:
+    return {name: piece.stored_shape for name, (_, piece) in _targets(component).items()}
+
+
+def adapter_elements(choice: Choice, shapes: Mapping[str, Shape]) -> int:
+    """At most, once loaded. Raises RequestError if a file does not fit the `shapes`."""
+    changes = (item for path, _ in choice for item in read_changes(Path(path), shapes).items())
+    fused = 3  # an `up` for Q, K or V is padded to the outputs of all three
+    return sum(
+        change.down.get_shape()[0] * (fused * shapes[name][0] + shapes[name][1]) for name, change in changes
+    )
+
+
+class Adapters:
+    """Loads them for one component, and keeps the last few."""
+
+    def __init__(self, component: Component, context: Context) -> None:
+        self._component, self._context = component, context
+        self._kept = lru_cache(MOST_KEPT)(self._load)
+        context.budget.on_shortage(self._kept.cache_clear)
+
+    def __call__(self, choice: Choice) -> Adapter:
+        if not choice:
+            return NO_ADAPTER
+        failure = None
+        try:
+            states = (weights_file(Path(path)).stat() for path, _ in choice)
+            adapter = self._kept(tuple(map(tuple, choice)), *((s.st_mtime_ns, s.st_size) for s in states))
+        except (OSError, ValueError) as error:
+            failure = error
+        if self._context.groups.everyone.any(failure is not None, self._context.device):
+            raise SharedError(f"a lora file changed while its request waited: {failure or 'on another rank'}")
+        return adapter
+
+    def _load(self, choice: Choice, *versions: object) -> Adapter:
+        targets, shapes = _targets(self._component), adaptable_shapes(self._component)
+        device, dtype = self._context.device, self._context.dtype
+        parts = defaultdict[Linear, list[tuple[Tensor, Tensor]]](list)
+        for path, scale in choice:
+            for name, (down, up, factor) in read_changes(Path(path), shapes).items():
+                layer, (_, source, target) = targets[name]
+                own = up[source[:1]].to(device).float() * (scale * factor)
+                padded = own.new_zeros(len(layer.weight), own.shape[1], dtype=dtype)
+                padded[target] = own
+                parts[layer].append((down[(slice(None), *source[1:])].to(device, dtype), padded))
+        return Adapter(
+            {
+                layer: LowRank(torch.cat([down for down, _ in own]), torch.cat([up for _, up in own], dim=1))
+                for layer, own in parts.items()
+            }
+        )

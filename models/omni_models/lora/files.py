@@ -1,0 +1,93 @@
+"""Reading the LoRA files of diffusers, PEFT, kohya, ComfyUI, DiffSynth and Lightning."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from math import isfinite
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..checkpoint.source import PLAIN_FLOATS, Shape, open_safetensors
+from ..errors import CheckpointError, RequestError
+
+KEY = re.compile(
+    r"(?:base_model\.model\.)?(?:transformer\.|(?:model\.)?diffusion_model\.|lora_unet_)?(?P<module>.+?)\."
+    r"(?:(?:(?P<down>lora_A|lora_down)|(?P<up>lora_B|lora_up))(?:\.default)?\.weight|(?P<alpha>alpha))"
+)
+OTHER_KINDS = {
+    "DoRA": ("dora_scale", "lora_magnitude_vector"),
+    "LoKr": (".lokr_",),
+    "LoHa": (".hada_",),
+    "LyCORIS": ("lycoris_",),
+    "a whole delta": (".diff",),
+}
+
+
+class Change(NamedTuple):
+    """`factor * up @ down`, whose matrices are read when they are indexed."""
+
+    down: Any
+    up: Any
+    factor: float
+
+
+def weights_file(path: Path) -> Path:
+    return path / "adapter_model.safetensors" if path.is_dir() else path
+
+
+def _settings(file: Path, header: Mapping[str, str]) -> dict[str, Any]:
+    """PEFT's, from the header where diffusers puts them, or else from beside PEFT's own file."""
+    config = file.with_name("adapter_config.json")
+    if "lora_adapter_metadata" in header:
+        settings = json.loads(header["lora_adapter_metadata"])
+        return {name.removeprefix("transformer."): value for name, value in settings.items()}
+    return json.loads(config.read_bytes()) if file.stem == "adapter_model" and config.exists() else {}
+
+
+def _factor(module: str, rank: int, stored_alpha: Any, settings: Mapping[str, Any]) -> float:
+    patterns = (settings.get("alpha_pattern") or {}).items()
+    matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    alpha = next(matching, settings.get("lora_alpha")) if stored_alpha is None else stored_alpha[...].item()
+    if alpha is not None and not isfinite(alpha):
+        raise ValueError(f"the alpha of {module} is {alpha}")
+    return 1.0 if alpha is None else alpha / (rank**0.5 if settings.get("use_rslora") else rank)
+
+
+def _read(file: Path, shapes: Mapping[str, Shape]) -> dict[str, Change]:
+    stored, header = open_safetensors(file)
+    # kohya writes dots as underscores, and names have both, so compare with all of them as underscores.
+    modules, parts = {name.replace(".", "_"): name for name in shapes}, defaultdict[str, dict[str, Any]](dict)
+    for key, tensor in stored.items():
+        for kind in (kind for kind, marks in OTHER_KINDS.items() if any(mark in key for mark in marks)):
+            raise ValueError(f"{key} is {kind}, and only plain LoRA is supported")
+        found = KEY.fullmatch(key)
+        if found is None or (module := modules.get(found["module"].replace(".", "_"))) is None:
+            raise ValueError(f"{key} matches no linear layer of this model's denoiser")
+        if (part := str(found.lastgroup)) in parts[module]:
+            raise ValueError(f"{key} repeats another key")
+        if part != "alpha" and tensor.get_dtype() not in PLAIN_FLOATS:
+            raise ValueError(f"{key} is {tensor.get_dtype()}, not a plain float")
+        parts[module][part] = tensor
+    if not parts:
+        raise ValueError("it holds no tensors")
+
+    changes, settings = {}, _settings(file, header)
+    for module, own in parts.items():
+        if not {"down", "up"} <= own.keys():
+            raise ValueError(f"{module} lacks one of its two matrices")
+        down, up, (outputs, inputs) = own["down"].get_shape(), own["up"].get_shape(), shapes[module]
+        if down[1:] != [inputs] or up != [outputs, *down[:1]] or not down[0]:
+            raise ValueError(f"{module} has {up} by {down}, and needs [{outputs}, rank] by [rank, {inputs}]")
+        changes[module] = Change(own["down"], own["up"], _factor(module, down[0], own.get("alpha"), settings))
+    return changes
+
+
+def read_changes(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Change]:
+    """By the checkpoint's name for each layer. `shapes` has those layers' weights'. Reads only the header."""
+    try:
+        return _read(weights_file(path), shapes)
+    except CheckpointError as error:
+        raise RequestError(f"lora: {error}") from None
+    except (OSError, ValueError, TypeError, AttributeError, RuntimeError, re.error) as error:  # odd settings
+        raise RequestError(f"lora {path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Fitting a model and its requests into the memory of a device."""

@@ -1,0 +1,135 @@
+"""Sharing one device's memory between the weights and what a request needs beside them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import inf
+from typing import NamedTuple
+
+import torch
+
+from omni_platforms import Platform
+from omni_platforms.collectives import Group
+
+from .pager import Pager
+from .placement import Placement, Stack
+
+LEFT_TO_LIBRARIES = 2**30  # their kernels and handles are outside torch's allocator
+TOLERATED_SLACK = 0.1  # of the room: for less, moving layers back costs more than it gains
+
+
+class Workspace(NamedTuple):
+    """Upper estimates, in bytes, of what a request needs beside the weights."""
+
+    step: int = 0  # one pass of the denoiser
+    kept: int = 0  # from step to step
+    maps: int = 0  # the autoencoder's, untiled
+    tiled_maps: int = 0
+
+    @property
+    def without_maps(self) -> int:
+        return 2 * self.step + self.kept  # a graph's memory is apart from that of plain calls
+
+    @property
+    def total(self) -> int:
+        return self.without_maps + self.maps
+
+
+def find_room(platform: Platform, limit: int | None, sharers: int = 1) -> int:
+    """Bytes for one of `sharers` ranks. A limit counts all that the process has reserved on the device."""
+    free = (platform.free_memory() - LEFT_TO_LIBRARIES) // sharers
+    return free if limit is None else min(free, limit - platform.reserved_memory())
+
+
+class Budget:
+    """Until `loading`, it is without bounds."""
+
+    def __init__(self) -> None:
+        self.room_for_maps: float = inf
+        self.spare = 0  # beside all the weights; negative where they do not fit
+        self.placement: Placement | None = None
+        self._need, self._ceiling = Workspace(), inf
+        self._droppers: list[Callable[[], None]] = []
+
+    @contextmanager
+    def loading(
+        self, stacks: Sequence[Stack], room: int, usual: Workspace, platform: Platform, everyone: Group
+    ) -> Iterator[None]:
+        """`room` is for the stacks and the requests. Fill the weights inside this."""
+        # Ranks must agree on what is streamed, as that decides what they record.
+        own = torch.tensor([-room, *Placement.sizes(stacks)], device=platform.device)
+        lack, self._least, self._unstreamed, self._whole = everyone.gather(own).amax(0).tolist()
+        self._stacks, self._room, self._usual, self._platform = stacks, -lack, usual, platform
+        self._everyone, self._pager, self.spare = everyone, Pager(stacks, platform), self._room - self._whole
+        with self._moving(self._divide(usual)[0]) as placement:
+            yield
+        self._ceiling = platform.reserved_memory() + self._room - placement.size
+
+    @contextmanager
+    def _moving(self, for_weights: int) -> Iterator[Placement]:
+        self._for_weights: float = inf  # so that the next request tries again if this fails
+        self.placement = Placement(self._stacks, for_weights)
+        self.drop_caches()
+        with torch.inference_mode(False):
+            self._pager.vacate(self.placement)
+            yield self.placement
+            self._pager.occupy(self.placement)
+        self._for_weights = for_weights
+
+    def _divide(self, need: Workspace) -> tuple[int, int]:
+        """Bytes for the stacks and for the autoencoder, which tiles sooner than have every step stream."""
+        left = self._room - need.without_maps
+        enough = (left - weights for weights in (self._unstreamed, self._least))
+        maps = min(next((n for n in enough if n >= need.tiled_maps), need.tiled_maps), need.maps)
+        return min(max(left - maps, self._least), self._whole), maps
+
+    def prepare(self, need: Workspace) -> None:
+        """Before a request. One that does not fit in `spare` must run alone."""
+        for_weights, maps = self._divide(need)
+        self.room_for_maps = inf if maps == need.maps else maps
+        for_weights = min(for_weights, self._divide(self._usual)[0])
+        if not 0 <= for_weights - self._for_weights <= TOLERATED_SLACK * self._room:
+            with self._moving(for_weights):
+                pass
+        need = need._replace(maps=maps)
+        new, self._need = need != self._need, need
+        self.make_room(need.kept if new else 0)
+        # Graphs of many shapes leave their memory in pieces. All ranks start again together.
+        if self._everyone.any(self._is_short(need.kept if new else 0), self._platform.device):
+            self.drop_caches()
+
+    def _is_short(self, extra: int) -> bool:
+        wanted = self._need.step + self._need.maps + extra
+        return self._ceiling < inf and self._platform.reserved_memory() + wanted > self._ceiling
+
+    def make_room(self, extra: int = 0) -> None:
+        """Also before recording a graph, during which the allocator cannot give back what it has cached."""
+        if self._is_short(extra):
+            self._platform.release_memory()
+
+    def on_shortage(self, drop: Callable[[], None]) -> None:
+        """`drop` frees something that can be made again. It is also called when weights move."""
+        self._droppers.append(drop)
+
+    def drop_caches(self) -> None:
+        for drop in self._droppers:
+            drop()
+        if self.placement is not None:
+            self._platform.release_memory()
+
+    def describe(self) -> str:
+        return "" if self.placement is None else self.placement.describe()
+
+    def holds(self, names: Sequence[str]) -> bool:
+        """Bring these stacks to the device as far as they fit, and say whether all of them did."""
+        if self.placement is None:
+            return True
+        for name in names:
+            self._pager.swap_in(name)
+        return not any(self.placement.streamed(stack) for stack in self._stacks if stack.name in names)
+
+    def keeps(self, name: str) -> bool:
+        """Whether this stack never leaves the device."""
+        placement = self.placement
+        return placement is None or all(
+            placement.kept[s] == len(s.layers) for s in self._stacks if s.name == name
+        )

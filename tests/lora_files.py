@@ -1,0 +1,59 @@
+"""Writing a random LoRA for a checkpoint's denoiser, as each trainer would."""
+
+import json
+import re
+
+import torch
+from safetensors.torch import load_file, save_file
+
+RANK, ALPHA = 4, 2.0
+SPELLINGS = {
+    "diffusers": ("transformer.{}", "lora_A.weight", "lora_B.weight"),
+    "peft": ("base_model.model.{}", "lora_A.weight", "lora_B.weight"),
+    "kohya": ("lora_unet_{}", "lora_down.weight", "lora_up.weight"),
+    "comfyui": ("diffusion_model.{}", "lora_A.weight", "lora_B.weight"),
+    "diffsynth": ("{}", "lora_A.default.weight", "lora_B.default.weight"),
+    "lightning": ("{}", "lora_down.weight", "lora_up.weight"),
+}
+
+
+def denoiser_weights(folder):
+    return {
+        name: x
+        for file in (folder / "transformer").glob("*.safetensors")
+        for name, x in load_file(file).items()
+    }
+
+
+def random_lora(folder, seed=0, pattern=""):
+    """`down` and `up` for every linear layer whose name has the pattern. They change it by `up @ down`."""
+    torch.manual_seed(seed)
+    return {
+        name.removesuffix(".weight"): (
+            torch.randn(RANK, x.shape[1]) / x.shape[1] ** 0.5,
+            torch.randn(len(x), RANK) / 10,
+        )
+        for name, x in sorted(denoiser_weights(folder).items())
+        if x.ndim == 2 and re.search(pattern, name)
+    }
+
+
+def write_lora(path, lora, spelling="diffsynth"):
+    (form, down_key, up_key), tensors, header = SPELLINGS[spelling], {}, None
+    for module, (down, up) in lora.items():
+        name = form.format(module.replace(".", "_") if spelling == "kohya" else module)
+        tensors |= {
+            f"{name}.{down_key}": down,
+            f"{name}.{up_key}": up * (1 if spelling == "diffsynth" else RANK / ALPHA),
+        }
+        if spelling in ("kohya", "comfyui", "lightning"):
+            tensors[f"{name}.alpha"] = torch.tensor(ALPHA)
+    if spelling == "diffusers":
+        header = {
+            "lora_adapter_metadata": json.dumps({"transformer.lora_alpha": ALPHA, "transformer.r": RANK})
+        }
+    if spelling == "peft":
+        path.mkdir()
+        (path / "adapter_config.json").write_text(json.dumps({"lora_alpha": ALPHA, "r": RANK}))
+    save_file(tensors, path / "adapter_model.safetensors" if spelling == "peft" else path, header)
+    return path

@@ -1,0 +1,177 @@
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import omni_rt
+from lora_files import SPELLINGS, random_lora, write_lora
+from omni_bench.peer import level_differences
+from omni_kernels import quantize
+from omni_models.layers.linear import Linear, LowRank
+from omni_models.lora.files import read_changes
+from omni_models.qwen_image.pipeline import noise_levels
+from omni_models.schedule import Schedule
+from omni_platforms import platform_of
+from pictures import Reference, assert_same_picture
+from tiny_checkpoint import SMALL
+
+REQUEST = SMALL | {"prompt": "a red circle"}
+
+
+def merged_picture(folder, request, *scaled):
+    reference = Reference(folder)
+    for lora, scale in scaled:
+        for name, (down, up) in lora.items():
+            reference.pipeline.transformer.get_submodule(name).weight.data += scale * up @ down
+    return reference.draw(request)
+
+
+def test_every_format_gives_the_picture_of_merged_weights(tiny, engine, tmp_path):
+    lora, base = random_lora(tiny), engine.generate(**REQUEST)
+    expected = merged_picture(tiny, base.request, (lora, 1))
+    assert level_differences(expected, base.images[0]).mean() > 5
+    for spelling in SPELLINGS:
+        path = write_lora(tmp_path / spelling, lora, spelling)
+        assert_same_picture(engine.generate(**REQUEST, lora=path).images[0], expected)
+    assert engine.generate(**REQUEST).images == base.images
+
+
+def test_several_add_each_with_its_scale_on_two_ranks_too(tiny, engine, tmp_path):
+    first, second = random_lora(tiny), random_lora(tiny, 1, r"to_k|net\.2|img_mod")
+    paths = write_lora(tmp_path / "a b.safetensors", first), write_lora(tmp_path / "c", second, "kohya")
+    result = engine.generate(**REQUEST, lora=[(paths[0], 0.5), f"{paths[1]}:-2"])
+    assert result.request["lora"] == [(str(paths[0]), 0.5), (str(paths[1]), -2)]
+    assert_same_picture(result.images[0], merged_picture(tiny, result.request, (first, 0.5), (second, -2)))
+
+    options = {"device": "cpu", "tensor_parallel_size": 2}
+    request = result.request | {"cache_threshold": 1.0, "num_inference_steps": 8}
+    with omni_rt.Engine(tiny, **options) as split:
+        jobs = [split.submit(**request), split.submit(**REQUEST)]
+        for job in jobs:
+            alone = engine.generate(**job.result().request)
+            assert_same_picture(job.result().images[0], alone.images[0])
+            assert job.result().skipped_steps == alone.skipped_steps
+        assert jobs[0].result().skipped_steps
+
+
+def test_an_overtaking_request_keeps_to_its_own_adapter(tiny, engine, tmp_path):
+    long = REQUEST | {"num_inference_steps": 12, "lora": write_lora(tmp_path / "a", random_lora(tiny))}
+    requests = [REQUEST, REQUEST | {"lora": write_lora(tmp_path / "b", random_lora(tiny, 1))}]
+    jobs = []
+
+    def interrupt(progress):
+        if (progress.stage, progress.step) == ("denoise", 2):
+            jobs.extend(engine.submit(**request) for request in requests)
+
+    result = engine.generate(**long, on_progress=interrupt)
+    assert all(job.done() for job in jobs)
+    for got in (result, *(job.result() for job in jobs)):
+        assert got.images == engine.generate(**got.request).images
+
+
+def test_a_rewritten_file_is_read_again_and_a_lost_one_fails_only_its_request(tiny, engine, tmp_path):
+    path = write_lora(tmp_path / "a", random_lora(tiny))
+    first = engine.generate(**REQUEST, lora=path).images
+    assert engine.generate(**REQUEST, lora=write_lora(path, random_lora(tiny, 1))).images != first
+    jobs = []
+
+    def lose_it(progress):
+        if progress.stage == "encode":
+            jobs.append(engine.submit(**REQUEST, lora=path))
+            path.unlink()
+
+    engine.generate(**REQUEST, on_progress=lose_it)
+    with pytest.raises(omni_rt.EngineError, match="a lora file changed"):
+        jobs[0].result()
+
+
+@pytest.mark.parametrize("has_fp8", [False, True])
+def test_half_a_percent_survives_fp8_weights(triton_device, monkeypatch, has_fp8):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    platform = platform_of(triton_device)
+    monkeypatch.setattr(type(platform), "has_fp8", has_fp8)
+    torch.manual_seed(0)
+    with triton_device, torch.no_grad():
+        layer, weight = Linear(256, 256, bias=False, fp8=platform.fp8_dtype), torch.randn(256, 256)
+        layer.weight.data, layer.weight_scales = quantize(weight)
+        down, up, x = torch.randn(8, 256), torch.randn(256, 8), torch.randn(512, 256).bfloat16()
+        up *= 0.005 * weight.norm() / (up @ down).norm()
+        before, layer.low_rank = layer(x).float(), LowRank(down.bfloat16(), up.bfloat16())
+        change, wanted = (layer(x) - before).flatten(), (x.float() @ (up @ down).T).flatten()
+    assert 0.95 < change @ wanted / (wanted @ wanted) < 1.05
+    assert torch.cosine_similarity(change, wanted, dim=0) > 0.9
+
+
+def test_pefts_other_ways_to_scale(tmp_path):
+    path = write_lora(
+        tmp_path / "a", {name: (torch.ones(4, 3), torch.ones(2, 4)) for name in ("x.to_q", "x.to_k")}, "peft"
+    )
+    (path / "adapter_config.json").write_text(
+        '{"lora_alpha": 8, "alpha_pattern": {"to_k": 3}, "use_rslora": true}'
+    )
+    changes = read_changes(path, {"x.to_q": (2, 3), "x.to_k": (2, 3)})
+    assert {name: change.factor for name, change in changes.items()} == {"x.to_q": 4, "x.to_k": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        (
+            {"transformer_blocks.9.attn.to_q.lora_A.weight": (4, 64)},
+            "blocks.9.attn.to_q.lora_A.weight matches no",
+        ),
+        ({"lora_te_layer.lora_down.weight": (4, 64)}, "matches no linear layer"),
+        ({"img_in.lora_A.weight": (4, 64)}, "img_in lacks one of its two"),
+        (
+            {"img_in.lora_A.weight": (4, 63), "img_in.lora_B.weight": (64, 4)},
+            "needs [64, rank] by [rank, 64]",
+        ),
+        ({"img_in.lora_A.weight": (4, 64), "img_in.lora_down.weight": (4, 64)}, "repeats another key"),
+        ({"img_in.dora_scale": (64,)}, "is DoRA"),
+        ({"img_in.lokr_w1": (4, 4)}, "is LoKr"),
+        ({"img_in.hada_w1_a": (4, 4)}, "is LoHa"),
+        ({"img_in.diff_b": (4,)}, "is a whole delta"),
+        ({}, "holds no tensors"),
+        (b"PK a pickle", "not safetensors"),
+        (None, "is missing"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_refused_at_once(engine, tmp_path, shapes, message):
+    if isinstance(shapes, dict):
+        save_file({name: torch.ones(shape) for name, shape in shapes.items()}, tmp_path / "a")
+    elif shapes:
+        (tmp_path / "a").write_bytes(shapes)
+    with pytest.raises(omni_rt.RequestError, match=re.escape(message)):
+        engine.submit("x", lora=tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    "lora", [3, [("a", "b")], [("a", float("nan"))], [("a", 1, 2)], "", ["a"] * 17, {"a": 1}]
+)
+def test_a_malformed_option_is_refused(engine, lora):
+    with pytest.raises(omni_rt.RequestError, match=r"^lora[.:]"):
+        engine.submit("x", lora=lora)
+
+
+def test_other_families_refuse(glm_engine):
+    with pytest.raises(omni_rt.RequestError, match="takes no lora"):
+        glm_engine.submit("x", lora="a")
+
+
+def test_lightnings_schedule():
+    assert noise_levels(Schedule(3), 4, 4096) == pytest.approx([1, 0.9, 0.75, 0.5, 0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", [None, "fp8-all"])
+def test_graphs_keep_adapters_apart(tiny, tmp_path, quantization, monkeypatch):
+    paths = [write_lora(tmp_path / str(seed), random_lora(tiny, seed)) for seed in range(2)]
+
+    def draw_all():
+        with omni_rt.Engine(tiny, quantization=quantization) as engine:
+            return [engine.generate(**REQUEST, lora=lora).images[0].tobytes() for lora in [None, *paths] * 2]
+
+    replayed = draw_all()
+    monkeypatch.setattr(type(platform_of(torch.device("cuda", 0))), "recorder", lambda self: None)
+    assert replayed == draw_all() and replayed[:3] == replayed[3:] and len(set(replayed)) == 3

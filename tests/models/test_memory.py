@@ -1,0 +1,221 @@
+import warnings
+from contextlib import contextmanager
+from math import inf
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import omni_rt
+from lora_files import random_lora, write_lora
+from omni_bench.peer import level_differences
+from omni_models.checkpoint.loading import weights_size
+from omni_models.context import Context
+from omni_models.latents import Autoencoder, draw_noise
+from omni_models.memory.budget import Budget
+from omni_models.memory.placement import Placement, Stack
+from omni_models.registry import open_model
+from omni_platforms import platform_of
+from omni_platforms.cpu import Cpu
+from pictures import assert_same_picture, scene
+from tiny_checkpoint import SMALL
+
+GIB = 2**30
+
+
+def late_copier(platform):
+    """The worst that a real one may do: it spoils the target at once, and finishes only when awaited."""
+
+    def copy(target, source):
+        platform.copied += len(target.fill_(255))
+        return lambda: target.copy_(source)
+
+    return copy
+
+
+@pytest.fixture
+def cpu_as_card(monkeypatch):
+    for name, value in {"has_own_memory": True, "copier": late_copier, "copied": 0}.items():
+        monkeypatch.setattr(Cpu, name, value, raising=False)
+    return platform_of(torch.device("cpu"))
+
+
+@contextmanager
+def weights_held_to(share):
+    """Of the way from the least that runs to all of them, whatever a request needs."""
+
+    def divide(self, need):
+        return int(self._least + share[0] * (self._whole - self._least)), need.maps
+
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "to fit in memory")
+        patch.setattr(Budget, "_divide", divide)
+        patch.setattr("omni_models.memory.budget.TOLERATED_SLACK", 0)
+        yield
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_where_the_weights_lie_changes_no_bit(family, device, quantization, cpu_as_card):
+    model, request = family
+    with omni_rt.Engine(model, device=device, quantization=quantization) as engine:
+        expected = engine.generate(**request)
+    share, placements = [0], set()
+    with weights_held_to(share), omni_rt.Engine(model, device=device, quantization=quantization) as engine:
+        for share[0] in (0, 0.5, 0.5, 1, 0.2):
+            result = engine.generate(**request)
+            assert (result.images, result.text) == (expected.images, expected.text)
+            placements.add(engine._scheduler._runner._budget.describe())
+    assert "" in placements and len(placements) > 1
+
+
+@pytest.mark.parametrize("layers", [3, 4, 7])
+@pytest.mark.parametrize("kept", [0, 1, 3])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_streamed_layers_are_fetched_ahead_and_once_a_pass(layers, kept, device, cpu_as_card):
+    from omni_models.memory.pager import Pager
+
+    platform, width = platform_of(torch.device(device)), 16 if device == "cpu" else 2048
+    model = nn.Sequential(*(nn.Linear(width, width, device=device) for _ in range(layers)))
+    x, stack = torch.randn(width, width, device=device), Stack("all", "one", model, repeated=True)
+    expected, placement = model(x), Placement([stack], (2 + kept) * stack.layer_size)
+    pager = Pager([stack], platform)
+    pager.vacate(placement)
+    pager.occupy(placement)
+    assert torch.equal(model(x), expected)
+    cpu_as_card.copied = 0
+    for _ in range(4):
+        assert torch.equal(model(x), expected)
+    assert cpu_as_card.copied <= 4 * placement.streamed(stack) * stack.layer_size
+
+
+def test_a_schedule_seen_before_needs_no_modulation_weights(tiny, engine, cpu_as_card, tmp_path, monkeypatch):
+    from omni_models.qwen_image import denoiser
+
+    lora = write_lora(tmp_path / "a", random_lora(tiny, pattern="_mod"))
+    requests = [SMALL | {"prompt": "x"} | more for more in ({}, {"lora": lora}, {"width": 32})] * 2
+    expected, calls, modulate = (
+        [engine.generate(**request).images for request in requests],
+        [],
+        denoiser.modulate,
+    )
+    monkeypatch.setattr(denoiser, "modulate", lambda *given: calls.append(1) or modulate(*given))
+    with weights_held_to([0]), omni_rt.Engine(tiny, device="cpu") as small:
+        assert [small.generate(**request).images for request in requests] == expected
+    assert len(calls) == 3
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from("abc"), st.integers(0, 9), st.integers(1, 4), st.booleans()), max_size=5
+    ),
+    st.integers(0, 80),
+)
+def test_a_placement_keeps_to_its_budget_and_streams_no_step_that_it_need_not(designs, budget):
+    stacks = [
+        Stack(str(index), stage, [nn.Linear(128, size, device="meta")] * count, repeated)
+        for index, (stage, count, size, repeated) in enumerate(designs)
+    ]
+    least, unstreamed, whole = Placement.sizes(stacks)
+    placement = Placement(stacks, budget := 512 * budget)
+    assert least <= unstreamed <= whole == sum(len(stack.layers) * stack.layer_size for stack in stacks)
+    assert placement.size <= max(budget, least)
+    assert budget < unstreamed or not any(placement.streamed(stack) for stack in stacks if stack.repeated)
+    assert budget < whole or not placement.describe()
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization", "limit", "streamed"),
+    [
+        ("Qwen/Qwen-Image", None, 42, False),
+        ("Qwen/Qwen-Image", "fp8", 22, False),
+        ("zai-org/GLM-Image", "fp8", 22, False),
+        ("ByteDance-Seed/BAGEL-7B-MoT", "fp8-all", 22, False),
+        ("Qwen/Qwen-Image", None, 10, True),
+    ],
+)
+def test_the_real_models_fit_their_cards(name, quantization, limit, streamed):
+    model = open_model(name, dummy=True)
+    context = Context(platform_of(torch.device("cpu")), torch.bfloat16, "sdpa", quantization=quantization)
+    pipeline, components = model.build(context)
+    size, stacks = weights_size(components, context), pipeline.stacks()
+    least, unstreamed, whole = Placement.sizes(stacks)
+    need = model.workspace(model.resolve({"prompt": "a cat"})[0], torch.bfloat16)
+    left = limit * GIB - (size - whole) - need.without_maps - need.tiled_maps
+    assert least < left < whole and (left < unstreamed) == streamed
+
+
+def test_it_says_what_it_chose_and_refuses_what_cannot_run(tiny, cpu_as_card):
+    with pytest.warns(
+        UserWarning, match=r"wait on the host\. denoiser: .* GiB (streamed by layer|swapped in)"
+    ):
+        omni_rt.Engine(tiny, device="cpu", memory_limit_gib=0.01).close()
+    with pytest.raises(omni_rt.EngineError, match=r"needs 1\.\d GiB on cpu .* within memory_limit_gib"):
+        omni_rt.Engine(
+            "Qwen/Qwen-Image", load_format="dummy", dtype="bfloat16", device="cpu", memory_limit_gib=1
+        )
+
+
+@torch.inference_mode()
+def both_ways(model, work, room):
+    """Whole, and then within `room`."""
+    context = Context.on_host()
+    autoencoder = open_model(str(model)).load(context).autoencoder
+    results = []
+    for context.budget.room_for_maps in (inf, room):
+        results.append(work(autoencoder))
+    return results
+
+
+def test_without_group_norms_tiles_are_exact(tiny_editors):
+    def work(autoencoder: Autoencoder):
+        picture = autoencoder.decode(draw_noise(0, 16, (26, 41)), (26, 41))
+        return picture, autoencoder.encode(scene(416, 656), (416, 656))
+
+    (whole, latents), (tiled, tiled_latents) = both_ways(tiny_editors["2511"], work, 0)
+    assert_same_picture(tiled, whole)
+    torch.testing.assert_close(tiled_latents, latents, atol=1e-4, rtol=0)
+
+
+def test_with_group_norms_tiles_leave_no_seam(tiny_glm):
+    """Latents that repeat must give a picture that does, wherever the tiles meet."""
+    latents = draw_noise(0, 16, (26, 1)).view(26, 1, -1).repeat(1, 41, 1).flatten(0, 1)
+    whole, tiled = both_ways(tiny_glm, lambda autoencoder: autoencoder.decode(latents, (26, 41)), 0)
+    inner = [tiled.crop((left, 0, left + 480, 416)) for left in (80, 96)]
+    assert_same_picture(*inner)
+    assert 0 < level_differences(tiled, whole).mean() < 3
+
+
+@pytest.mark.gpu
+def test_under_a_cap_memory_levels_off_and_running_out_fails_one_request():
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() / GIB + 1
+    with omni_rt.Engine("demo", memory_limit_gib=limit) as engine, warnings.catch_warnings(action="ignore"):
+        first = engine.generate("a red circle", seed=1).images
+        sizes = [(16 * (8 + n * 37 % 90), 16 * (8 + n * 53 % 97)) for n in range(200)]
+        for width, height in sizes:
+            result = engine.generate("a red circle", width=width, height=height, num_inference_steps=2)
+            assert result.peak_memory_mb <= 1024 * limit
+
+        hog = []
+        with pytest.raises(omni_rt.EngineError, match="ran out of memory; ask for a smaller picture"):
+            torch.cuda.empty_cache()
+            hog.append(torch.empty(GIB, dtype=torch.uint8, device="cuda"))
+            engine.generate("a red circle", width=2048, height=2048)
+        hog.clear()
+        assert engine.generate("a red circle", seed=1).images == first
+
+
+@pytest.mark.gpu
+def test_two_ranks_of_one_card_stream_fp8_with_an_adapter(tiny, tmp_path):
+    request = SMALL | {"prompt": "x", "lora": write_lora(tmp_path / "a", random_lora(tiny))}
+    options = {"device": "cuda:0,cuda:0", "tensor_parallel_size": 2, "quantization": "fp8"}
+    with pytest.warns(UserWarning, match="wait on the host"):
+        small = omni_rt.Engine(tiny, **options, memory_limit_gib=0.125)
+    with small:
+        got = [small.generate(**request).images[0] for _ in range(2)]
+    with omni_rt.Engine(tiny, quantization="fp8") as whole:
+        assert got[0] == got[1] and level_differences(got[0], whole.generate(**request).images[0]).mean() < 8

@@ -1,0 +1,55 @@
+import torch
+
+import omni_rt
+from omni_models.step_cache import StepCache
+from omni_platforms.collectives import Group
+
+
+def run(threshold, slopes, everyone=None, must_run=()):
+    """Latents that grow by 1 a step, and velocities of 100 + slope * latents. Returns the steps computed."""
+    cache, computed, results = StepCache(threshold, 20, everyone or Group()), [], []
+    for step in range(20):
+        latents = torch.full((3, 2), float(step))
+
+        def predict(step=step, latents=latents):
+            computed.append(step)
+            return torch.stack([100 + slope * latents for slope in slopes])
+
+        results.append(cache(step, latents, predict, step in must_run))
+    assert cache.skipped == 20 - len(computed)
+    return computed, results
+
+
+def test_it_skips_until_the_predicted_change_adds_up_to_the_threshold():
+    computed, results = run(0.025, [1])  # a step moves the velocity by just under 0.01
+    assert computed == [0, 1, 2, 5, 8, 11, 14, 17, 19]
+    assert [result.mean().item() for result in results] == list(range(100, 120))
+
+
+def test_the_fastest_branch_decides_and_each_keeps_its_own_offset():
+    computed, results = run(0.05, [0, 4])
+    assert computed[:5] == [0, 1, 2, 4, 6]
+    assert results[3][:, 0, 0].tolist() == [101, 109]
+
+
+def test_a_step_that_must_run_does():
+    assert run(1e9, [1], must_run=[7])[0] == [0, 1, 2, 7, 19]
+
+
+def test_ranks_follow_the_first():
+    class Overruled(Group):
+        def broadcast(self, x, source):
+            return torch.full_like(x, torch.inf)
+
+    assert len(run(1e9, [1], Overruled(1, 2))[0]) == 20
+
+
+def test_in_every_family(family):
+    model, request = family
+    request = request | {"num_inference_steps": 10, "num_images_per_prompt": 2}
+    with omni_rt.Engine(model, device="cpu") as engine:
+        exact, never, always = (engine.generate(**request, cache_threshold=x) for x in (None, 1e-9, 1e9))
+        second = engine.generate(**always.request | {"seed": always.seed + 1, "num_images_per_prompt": 1})
+    assert (never.images, never.skipped_steps) == (exact.images, 0)
+    assert always.images != exact.images and always.skipped_steps == 2 * second.skipped_steps >= 10
+    assert second.images == always.images[1:]
