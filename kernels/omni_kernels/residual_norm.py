@@ -8,7 +8,19 @@ from torch import Tensor
 
 from ._checks import expect
 from ._custom_op import custom_op, twice_like_first
-from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of, without_triton
+from ._launch import (
+    await_inputs,
+    dense_rows,
+    jit,
+    next_power_of_2,
+    on_device_of,
+    overlapping,
+    runs_triton,
+    start_next_kernel,
+    tl,
+    warps_of,
+    without_triton,
+)
 from .quantize import like_first_and_fp8, new_fp8, store_scale, writes_fp8
 from .quantize import reference as quantize
 from .rms_norm import reference as rms_norm
@@ -45,7 +57,10 @@ def _kernel(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
+    start_next_kernel(OVERLAP)
     columns = tl.arange(0, BLOCK)
     places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     x = tl.load(x_ptr + places, inside, other=0.0).to(tl.float32)
@@ -91,6 +106,7 @@ def _run(
             WIDTH=x.shape[1],
             BLOCK=block,
             num_warps=warps_of(block // 16, x),
+            **overlapping(x),
         )
     return (residual, out, scales) if fp8 else (residual, out)
 

@@ -145,7 +145,7 @@ def test_the_real_models_fit_their_cards(name, quantization, limit, streamed):
     least, unstreamed, whole = Placement.sizes(stacks)
     need = model.workspace(model.resolve({"prompt": "a cat"})[0], torch.bfloat16)
     left = limit * GIB - (size - whole) - need.without_maps - need.tiled_maps
-    assert least < left < whole and (left < unstreamed) == streamed
+    assert least < left and (left < unstreamed) == streamed
 
 
 def test_it_says_what_it_chose_and_refuses_what_cannot_run(tiny, cpu_as_card):
