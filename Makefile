@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu test-sanitizer test-faults bench
+.PHONY: demo test test-long lint test-gpu test-sanitizer test-faults bench
 
 demo: $(VENV)/.core
 	$(BIN)/omni-rt generate "a red circle on a blue background" --seed 1 -o demo.png
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not long"
+
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -q -s -m long
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -8,7 +8,15 @@ from os import PathLike
 from typing import Annotated, Any, Literal
 
 from PIL.Image import Image
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, SkipValidation, with_config
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SkipValidation,
+    with_config,
+)
 from typing_extensions import TypedDict
 
 from omni_models.errors import RequestError
@@ -60,13 +68,18 @@ def _scaled_files(given: Any) -> object:
         return (found[1], float(found[2])) if found and not os.path.lexists(one) else (one, 1.0)
 
     several = isinstance(given, list | tuple) and not (len(given) == 2 and isinstance(given[1], Real))
-    return list(map(scaled, given if several else [given]))
+    return validate(_Loras, list(map(scaled, given if several else [given])), ValueError)
 
 
 Int = Annotated[int, BeforeValidator(_plain_number)]
 Count = Annotated[Int, Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_plain_number)]
 File = Annotated[str | PathLike[str], BeforeValidator(_absolute)]
+Lora = str | PathLike[str] | tuple[str | PathLike[str], float]
+_Scale = Annotated[Number, Field(strict=True, allow_inf_nan=False)]
+_Loras: Any = Annotated[
+    list[tuple[Annotated[str, BeforeValidator(_absolute)], _Scale]], Field(max_length=MOST_LORAS)
+]
 Picture = str | PathLike[str] | bytes | Image  # `picture_input` checks these, and pydantic lets them by
 Text = Annotated[str, Field(max_length=32768), AfterValidator(_encodable)]
 
@@ -147,8 +160,7 @@ class RequestOptions(TypedDict, total=False):
         Number | None, Field(ge=0.01, le=100, description="Above 1, tokens already seen are less likely.")
     ]
     lora: Annotated[
-        Annotated[Sequence[tuple[File, Number]], BeforeValidator(_scaled_files), Field(max_length=MOST_LORAS)]
-        | None,
+        Annotated[Sequence[Lora] | Lora, PlainValidator(_scaled_files)] | None,
         Field(description="A LoRA file or PEFT folder, as PATH or PATH:SCALE; repeat it for several."),
     ]
     cache_threshold: Annotated[

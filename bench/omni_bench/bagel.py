@@ -41,7 +41,7 @@ def run(
     effort: Effort,
     context: Context,
     report: Report,
-) -> None:
+) -> list[Row]:
     requests = time_requests(options, steps, effort, report)
     token = {"ours_ms": _ms_a_token(options, TOKENS)}
     omni_rt.close()
@@ -80,3 +80,4 @@ def run(
             omni_rt.close()
     report.add("Pictures against the floor and plain torch; a pass is one branch of one step", rows)
     report.add(f"A token of greedy text, over up to {TOKENS}", [token])
+    return rows

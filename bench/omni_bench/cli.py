@@ -18,6 +18,7 @@ from omni_rt.plan import Plan
 from .families import family_of
 from .families.base import DiffusersFamily
 from .report import Report
+from .timing import free
 from .workload import noise_pictures
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -107,20 +108,65 @@ def model_command(
     peer_steps: Annotated[int, typer.Option(help="Timed steps of diffusers; 0 leaves it out.", min=0)] = 10,
     compiled: Annotated[bool, typer.Option(help="Also time diffusers under torch.compile.")] = True,
     new_shapes: Annotated[bool, typer.Option(help="Also time what a new size or length adds.")] = True,
+    modes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--mode", help="Also time the first size as fp8, fp8-all, or within GiB, as in bf16@42."
+        ),
+    ] = None,
+    large: Annotated[
+        str | None, typer.Option(help="A size that each mode with a limit must also make.")
+    ] = None,
     json: JsonPath = None,
     **options: Any,
 ) -> None:
     """Whole guided requests, beside the floor and diffusers."""
     from . import bagel
     from . import model as beside_diffusers
+    from .modes import parse_mode, time_modes
     from .requests import Effort
 
     warnings.filterwarnings("ignore", "this model does not know")  # the prompts are only digits
     setup = Setup("model", model, sizes, json, options, sources)
     effort = Effort(steps, repeats, peer_steps, compiled, new_shapes)
+    others, large_size = list(map(parse_mode, modes or [])), None if large is None else _parse_size(large)
     benchmark: Any = beside_diffusers if isinstance(setup.family, DiffusersFamily) else bagel
     with setup.context.platform.activated():
-        benchmark.run(setup.family, setup.options, setup.steps, effort, setup.context, setup.report)
+        rows = benchmark.run(setup.family, setup.options, setup.steps, effort, setup.context, setup.report)
+    if others:
+        free(setup.context.platform)
+        peer_ms = rows[0].get("compiled_ms")
+        time_modes(
+            setup.family.model,
+            setup.options,
+            others,
+            setup.steps[0],
+            steps,
+            peer_ms,
+            large_size,
+            setup.report,
+        )
+
+
+@app.command("quality")
+@with_flags(engine=EngineOptions)
+def quality_command(
+    model: ModelName = "demo",
+    prompts: Annotated[list[str] | None, typer.Option("--prompt", help="May be repeated.")] = None,
+    size: Annotated[str | None, typer.Option(help="1024, or 832x1056. Default: the model's.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="A source, for an editor.")] = None,
+    steps: Annotated[int, typer.Option(help="Denoising steps.", min=2)] = 50,
+    json: JsonPath = None,
+    **options: Any,
+) -> None:
+    """Each lossy mode against the exact one on the same seeds, with a contact sheet and a plot."""
+    from . import quality
+
+    if options["quantization"] is not None:
+        raise RequestError("`quality` tries each quantization itself")
+    setup = Setup("quality", model, None if size is None else [size], json, options)
+    request = {"num_inference_steps": steps, "image": image, **({} if size is None else _parse_size(size))}
+    quality.run(setup.options | request, prompts or quality.PROMPTS, setup.report)
 
 
 @app.command("parity")

@@ -73,7 +73,7 @@ def run(
     effort: Effort,
     context: Context,
     report: Report,
-) -> None:
+) -> list[Row]:
     # Ours first: on a CPU, an OpenMP pool on this thread would slow the engine's.
     requests = time_requests(options, steps, effort, report)
     omni_rt.close()
@@ -97,3 +97,4 @@ def run(
         decode_ms = 1e3 * median(request["decode_s"] for request in mine)
         rows.append(row | {"our_decode_ms": decode_ms, "their_decode_ms": theirs.get("decode_ms")})
     report.add("A guided step, and the decode, against diffusers (floor and diffusers on one device)", rows)
+    return rows

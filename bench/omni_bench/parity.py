@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,11 +52,10 @@ def _compare_pictures(family: DiffusersFamily, options: dict[str, Any], context:
     omni_rt.close()
     theirs = family.their_picture(family.their_pipeline(context), result.request)
     differences = peer.level_differences(result.images[0], theirs)
-    mean_square = float(np.square(differences).mean())
     return {
         "dtype": str(context.dtype).removeprefix("torch."),
         "most_levels": int(differences.max()),
-        "PSNR_dB": float(10 * np.log10(255**2 / mean_square)) if mean_square else None,
+        "PSNR_dB": peer.psnr(differences),
         # In bfloat16 two right answers drift apart over the steps, so there is no mark to pass.
         "passed": bool(differences.max() <= ALLOWED_LEVELS) if context.dtype == torch.float32 else None,
     }

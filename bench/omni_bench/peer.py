@@ -58,3 +58,9 @@ def widen(module: nn.Module, blocks: nn.ModuleList) -> None:
 
 def level_differences(first: Image, second: Image) -> np.ndarray:
     return np.abs(np.asarray(first, dtype=np.int64) - np.asarray(second, dtype=np.int64))
+
+
+def psnr(differences: np.ndarray) -> float | None:
+    """In dB, or None where nothing differs."""
+    mean_square = np.square(differences).mean()
+    return float(10 * np.log10(255**2 / mean_square)) if mean_square else None

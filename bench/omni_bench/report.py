@@ -25,7 +25,7 @@ def _cell(value: object) -> str:
 
 class Report:
     def __init__(self, path: Path, platform: Platform) -> None:
-        self._path = path
+        self.path = path
         self._content: dict[str, Any] = {
             "command": shlex.join(["python", "-m", "omni_rt.bench", *sys.argv[1:]]),
             "date": date.today().isoformat(),
@@ -39,7 +39,7 @@ class Report:
     def add(self, title: str, rows: list[Row]) -> None:
         """Saves at once, so that a later failure loses nothing."""
         self._content["tables"][title] = rows
-        self._path.write_text(json.dumps(self._content, indent=1) + "\n")
+        self.path.write_text(json.dumps(self._content, indent=1) + "\n")
         columns = list(dict.fromkeys(column for row in rows for column in row))
         table = Table(*columns, box=box.SIMPLE_HEAD)
         for row in rows:

@@ -1,6 +1,7 @@
 """A language model's linear layer, with the residual sum and norm before it and the activation after.
 
-Up to 16 rows, as in decoding, the time is that of reading the weights, and all of it is one kernel.
+Up to 16 rows, as in decoding, the time is that of reading the weights, and the product and activation
+are one kernel. The norm is apart: inside, every program would repeat it, which is no faster for one row.
 """
 
 from __future__ import annotations
@@ -32,7 +33,6 @@ from .swiglu import reference as swiglu_reference
 from .swiglu import swiglu
 
 MOST_ROWS = 16
-MOST_NORMED_ROWS = 8  # in a program, or registers spill; its neighbour then finds the weights in the cache
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, weight_scales: Tensor | None) -> Tensor:
@@ -61,11 +61,16 @@ def reference(
 
 
 @jit
-def _widen(weight: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if weight.dtype == tl.uint8:  # E4M3 where Triton lacks it: its bits, as a float16 that is 256x too small
-        bits = weight.to(tl.uint16)
-        weight = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
-    return weight.to(dtype)
+def _widen(bits: tl.tensor, BIAS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    """From E4M3, given as int8. Triton's conversion is slower than memory, and older cards lack the type.
+
+    Its sign, exponent and mantissa move to their places in the wider type, which has a larger bias.
+    """
+    if WIDE:
+        tiny = ((bits.to(tl.int32) << 20) & -0x78100000).to(tl.float32, bitcast=True)
+    else:
+        tiny = ((bits.to(tl.int16) << 4) & -0x7810).to(tl.bfloat16, bitcast=True)
+    return tiny * tl.full([], 2.0 ** (127 - BIAS), tiny.dtype)
 
 
 @jit(do_not_specialize=["row_count"])
@@ -73,63 +78,44 @@ def _kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    norm_ptr: tl.tensor,
-    update_ptr: tl.tensor,
-    update_weight_ptr: tl.tensor,
     weight_scales_ptr: tl.tensor,
-    residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
     row_count: tl.tensor,
-    eps: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
     WIDE: tl.constexpr,
+    EXPONENT_BIAS: tl.constexpr,
     ROWS: tl.constexpr,
+    WARPS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    rows, tile = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    rows, tile = tl.arange(0, ROWS)[:, None], tl.program_id(0)
     lines = tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     wanted = lines < OUTPUTS * (1 + GATED)
     if GATED:  # each gate beside its own up
         lines = lines % 2 * OUTPUTS + lines // 2
-    if update_weight_ptr is not None:
-        update_squares = tl.zeros([ROWS, 1024], tl.float32)
-        for start in tl.static_range(0, INPUTS, 1024):
-            span = start + tl.arange(0, 1024)[None, :]
-            part = tl.load(update_ptr + rows * INPUTS + span, (rows < row_count) & (span < INPUTS), other=0.0)
-            update_squares += part.to(tl.float32) * part.to(tl.float32)
-        update_scale = tl.rsqrt(tl.sum(update_squares, 1, keep_dims=True) / INPUTS + eps)
 
-    total = tl.zeros([BLOCK_OUT, ROWS], tl.float32)
-    squares = tl.zeros([ROWS, BLOCK_IN], tl.float32)
+    # Each warp sums its own part of the inputs. By lines alone, too few would have work.
+    span = tl.arange(0, WARPS)[:, None, None] * (BLOCK_IN // WARPS) + tl.arange(0, BLOCK_IN // WARPS)
+    total = tl.zeros([WARPS, BLOCK_OUT, ROWS], tl.float32)
     weight_ptr += lines[:, None].to(tl.int64) * INPUTS
     for start in tl.range(0, INPUTS, BLOCK_IN):
-        columns = start + tl.arange(0, BLOCK_IN)[None, :]
-        places, inside = rows * INPUTS + columns, (rows < row_count) & (columns < INPUTS)
-        weight = tl.load(weight_ptr + columns, wanted[:, None] & (columns < INPUTS), other=0.0)
-        x = tl.load(x_ptr + places, inside, other=0.0)
-        if update_ptr is not None:
-            update = tl.load(update_ptr + places, inside, other=0.0).to(tl.float32)
-            if update_weight_ptr is not None:
-                update *= update_scale * tl.load(update_weight_ptr + columns, columns < INPUTS, other=0.0)
-            x = (x.to(tl.float32) + update).to(x.dtype)
-            tl.store(residual_ptr + places, x, inside & (tile == 0))
-        if norm_ptr is not None:
-            wide = x.to(tl.float32)
-            squares += wide * wide
-            x = (wide * tl.load(norm_ptr + columns, columns < INPUTS, other=0.0)).to(x.dtype)
-        total = product(_widen(weight, x.dtype), x.T, total, WIDE)  # weights on the units' long side
+        columns = start + span
+        weight = tl.load(weight_ptr + columns, wanted[:, None] & (columns < INPUTS), other=0)
+        x = tl.load(x_ptr + rows * INPUTS + columns, (rows < row_count) & (columns < INPUTS), other=0.0)
+        if weight_scales_ptr is not None:
+            weight = _widen(weight, EXPONENT_BIAS, WIDE)
+            weight = weight if WIDE else weight.to(x.dtype)
+        total = product(weight, x.permute(0, 2, 1), total, WIDE)  # the weights take the units' long side
 
     start_next_kernel(OVERLAP)  # no sooner: while it waited, it would hold shared memory
-    total = total.T
+    total = tl.sum(total, 0).T
     if weight_scales_ptr is not None:
         total *= tl.load(weight_scales_ptr + lines, wanted, other=0.0)[None, :]
-    if norm_ptr is not None:  # a scale for the whole row, so it can wait until now
-        total *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / INPUTS + eps)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + lines, wanted, other=0.0).to(tl.float32)[None, :]
     if GATED:
@@ -170,33 +156,29 @@ def fused_linear(
     expect("bias", bias, (len(weight),), x, [x.dtype])
     if gated and len(weight) % 2:
         raise ValueError("a gated weight must have an even number of rows")
+    x, normed = (x, x) if norm is None else residual_norm(x, norm, update, update_weight, eps=eps)
     if not (runs_triton(x) and 0 < len(x) <= MOST_ROWS):
-        x, normed = (x, x) if norm is None else residual_norm(x, norm, update, update_weight, eps=eps)
         out = _linear(normed, weight, bias, weight_scales)
         return x, swiglu(out) if gated else out
 
-    residual = x if update is None else x.new_empty(x.shape)
-    out = x.new_empty(len(x), len(weight) // (1 + gated))
-    platform = platform_of(x.device)
-    tiles = platform.matvec_tiles(len(weight), weight.dtype)
-    if weight_scales is not None and not platform.has_fp8:
-        weight = weight.view(torch.uint8)
-    tensors = x, weight, bias, norm, update, update_weight, weight_scales
-    rows = min(next_power_of_2(len(x)), MOST_ROWS if norm is None else MOST_NORMED_ROWS)
-    rows = max(rows, platform.fewest_multiplied_rows)
+    out, platform = x.new_empty(len(x), len(weight) // (1 + gated)), platform_of(x.device)
+    tiles = platform.matvec_tiles(weight.dtype)
+    bits = weight if weight_scales is None else weight.view(torch.int8)
     with on_device_of(x):
-        _kernel[(-(-len(x) // rows), -(-len(weight) // tiles.rows))](
-            *(None if t is None else t.contiguous() for t in tensors),
-            *(residual, out, len(x), eps),
+        _kernel[(-(-len(weight) // tiles.rows),)](
+            *(None if t is None else t.contiguous() for t in (normed, bits, bias, weight_scales)),
+            *(out, len(x)),
             INPUTS=x.shape[1],
             OUTPUTS=out.shape[1],
             GATED=gated,
             WIDE=multiplies_wide(x),
-            ROWS=rows,
+            EXPONENT_BIAS=8 if weight.dtype == torch.float8_e4m3fnuz else 7,
+            ROWS=max(next_power_of_2(len(x)), platform.fewest_multiplied_rows),
+            WARPS=tiles.warps,
             BLOCK_OUT=tiles.rows,
             BLOCK_IN=tiles.columns,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             **overlapping(x),
         )
-    return residual, out
+    return x, out

@@ -68,7 +68,9 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
     x, update, weight, places = new(ROWS, width), new(ROWS, width), new(width), torch.arange(ROWS).roll(3)
     shift, scale, gate = new(3, 2, width)
     yield Sample("modulated_norm", "plain", (x, shift[0], scale[0]), {})
-    yield Sample("modulated_norm", "gated, two sets", (x, shift, scale, update, gate, places % 2), {})
+    yield Sample(
+        "modulated_norm", "gated, two sets, gathered", (x, shift, scale, update, gate, places % 2, places), {}
+    )
     yield Sample("rms_norm", "SiLU", (new(300, 96), new(96)), {"silu": True})
     yield Sample("group_norm", "SiLU", (new(300, 512), *new(2, 512)), {"silu": True, "overwrite": True})
     yield Sample("residual_norm", "normed update", (x, weight, update, new(width)), {})

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .base import Copier, Platform
 
+LEFT_TO_LIBRARIES = 2**30  # their kernels and handles are outside torch's allocator
+
 
 class Accelerator(Platform):
     default_dtype = torch.bfloat16
@@ -39,7 +41,7 @@ class Accelerator(Platform):
 
     def free_memory(self) -> int:
         self.release_memory()
-        return self._module().mem_get_info(self.device)[0]
+        return self._module().mem_get_info(self.device)[0] - LEFT_TO_LIBRARIES
 
     def peak_memory(self) -> int:
         # Reserved, not allocated: it includes the graphs' pool, which a replay uses without allocating.

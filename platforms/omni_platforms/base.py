@@ -112,7 +112,7 @@ class Platform(ABC):
         """Queries by keys."""
         return Tiles(rows=64, columns=32, warps=4, stages=1)
 
-    def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
+    def matvec_tiles(self, dtype: torch.dtype) -> Tiles:
         """Of the weights. They must not depend on the batch, or a row's rounding would."""
         return Tiles(rows=64, columns=128, warps=4, stages=1)
 

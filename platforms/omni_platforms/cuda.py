@@ -56,12 +56,9 @@ class Cuda(Gpu):
             return Tiles(rows=128, columns=128, warps=8, stages=3)
         return Tiles(rows=128, columns=32, warps=4, stages=2)
 
-    def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
-        columns = 512 // max(dtype.itemsize, 2)
-        if self._properties.major != HOPPER:  # some have only 99 KiB of shared memory
-            return Tiles(rows=32, columns=columns, warps=2, stages=3)
-        warps = 4 if outputs > 4096 else 2  # a small matrix needs short tiles to reach every multiprocessor
-        return Tiles(rows=16 * warps, columns=columns, warps=warps, stages=4)
+    def matvec_tiles(self, dtype: torch.dtype) -> Tiles:
+        columns = 1024 // max(dtype.itemsize, 2)
+        return Tiles(rows=16, columns=columns, warps=4, stages=4 if dtype.itemsize == 1 else 3)
 
     def attention_preference(self) -> tuple[str, ...]:
         if self._properties.major < AMPERE:

@@ -1,9 +1,10 @@
 """What NVIDIA's and AMD's GPUs share: `torch.cuda` drives both, and Triton compiles for both."""
 
 import mmap
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -35,6 +36,12 @@ def _fp8_linear(
         out_dtype=torch.bfloat16,
         use_fast_accum=True,
     )
+
+
+@cache
+def _recording_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
+    """As few as can be: the matrix library keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device)
 
 
 class Gpu(Accelerator):
@@ -77,12 +84,12 @@ class Gpu(Accelerator):
         return variables
 
     def recorder(self) -> Recorder:
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+        pool = torch.cuda.graph_pool_handle()
 
         def record(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
             # torch.cuda.graph() would wait for the device; this way recording hides behind queued work.
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(stream):
+            with torch.cuda.stream(_recording_stream(self.device, threading.get_ident())):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     output = work()

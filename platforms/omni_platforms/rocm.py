@@ -45,8 +45,8 @@ class Rocm(Gpu):
         # MI350 has 160 KiB of LDS, and the others 64.
         return Tiles(rows=128, columns=64, warps=4, stages=2 if self._architecture == MI350 else 1)
 
-    def matvec_tiles(self, outputs: int, dtype: torch.dtype) -> Tiles:
-        return Tiles(rows=32, columns=512 // max(dtype.itemsize, 2), warps=2, stages=2)
+    def matvec_tiles(self, dtype: torch.dtype) -> Tiles:
+        return Tiles(rows=16, columns=512 // max(dtype.itemsize, 2), warps=4, stages=2)
 
     def attention_preference(self) -> tuple[str, ...]:
         aiter = ("aiter",) if self._architecture in (MI300, MI350) else ()

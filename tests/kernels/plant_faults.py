@@ -43,8 +43,8 @@ FAULTS = [
     (
         "a product accumulates in 16 bits",
         "fused_linear.py",
-        "x.T, total, WIDE)",
-        "x.T, total, WIDE).to(tl.float16).to(tl.float32)",
+        "1), total, WIDE)",
+        "1), total, WIDE).to(tl.float16).to(tl.float32)",
         "test_fused_linear",
     ),
     (

@@ -74,13 +74,11 @@ def test_a_norm_quantizes_what_it_would_have_given(device, make, count, width, o
     assert_nearest_fp8(*normed, plain(residual.float(), *others[: len(others) // 2])[1])
 
 
-@pytest.mark.parametrize("has_type", [True, False])
-def test_decoding_reads_every_fp8_weight_exactly(triton_device, monkeypatch, has_type):
+def test_decoding_reads_every_fp8_weight_exactly(triton_device):
     platform = platform_of(triton_device)
-    monkeypatch.setattr(type(platform), "has_fp8", has_type)
     weight = torch.arange(256).byte().view(platform.fp8_dtype).float().nan_to_num(0).view(16, 16)
-    weight, scales = weight.to(triton_device), 2.0 ** torch.arange(-8, 8, device=triton_device)
-    for dtype in (torch.bfloat16, torch.float32):
+    weight, scales = weight.to(triton_device), 2.0 ** (torch.arange(16, device=triton_device) % 8 - 4)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
         x = torch.eye(16, dtype=dtype, device=triton_device)
         _, out = fused_linear(x, weight.to(platform.fp8_dtype), weight_scales=scales)
         assert torch.equal(out.float(), weight.T * scales)

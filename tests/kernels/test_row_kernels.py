@@ -36,6 +36,13 @@ def test_modulated_norm(triton_device, make, rows, width, gated, sets):
     assert torch.equal(x, before)
 
 
+def test_modulated_norm_gathers_its_update(triton_device):
+    x, update = torch.randn(3, 24, device=triton_device), torch.randn(5, 24, device=triton_device)
+    rows = torch.tensor([4, 0, 4], device=triton_device)
+    got = modulated_norm(x, x[0], x[1], update, x[2], update_rows=rows)
+    torch.testing.assert_close(got, modulated_norm(x, x[0], x[1], update[rows], x[2]), rtol=0, atol=0)
+
+
 def test_modulated_norm_keeps_a_small_spread_around_a_large_mean(triton_device):
     x = 4096 + torch.tensor([[-1.0, 1.0] * 32], device=triton_device)
     zeros = x.new_zeros(64)

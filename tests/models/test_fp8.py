@@ -3,14 +3,13 @@
 import warnings
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import omni_rt
 from lora_files import denoiser_weights
-from omni_bench.peer import level_differences
+from omni_bench.peer import level_differences, psnr
 from omni_kernels.quantize import is_fp8
 from omni_models.context import Context, Layout
 from omni_models.registry import open_model
@@ -20,10 +19,6 @@ from tiny_checkpoint import SMALL
 
 REQUEST = SMALL | {"prompt": "a red circle"}
 FP8 = torch.float8_e4m3fn
-
-
-def psnr(got, expected):
-    return 10 * np.log10(255**2 / np.square(level_differences(got, expected)).mean())
 
 
 def quantised_layers(name, quantization):
@@ -67,14 +62,14 @@ def test_every_family_stays_near_its_exact_picture(family, device, monkeypatch):
         for mode in (None, "fp8-all")
     )
     omni_rt.close()
-    assert 22 < psnr(lossy, exact) < 70
+    assert 22 < psnr(level_differences(lossy, exact)) < 70
 
 
 def test_ranks_quantise_their_own_slices(tiny):
     with omni_rt.Engine(tiny, device="cpu", quantization="fp8", tensor_parallel_size=2) as split:
         got = split.generate(**REQUEST).images[0]
     with omni_rt.Engine(tiny, device="cpu", quantization="fp8") as whole:
-        assert psnr(got, whole.generate(**REQUEST).images[0]) > 30
+        assert psnr(level_differences(got, whole.generate(**REQUEST).images[0])) > 30
 
 
 def as_stored(weights, kind):

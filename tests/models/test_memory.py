@@ -1,3 +1,4 @@
+import shutil
 import warnings
 from contextlib import contextmanager
 from math import inf
@@ -15,7 +16,9 @@ from omni_models.checkpoint.loading import weights_size
 from omni_models.context import Context
 from omni_models.latents import Autoencoder, draw_noise
 from omni_models.memory.budget import Budget
+from omni_models.memory.pager import Pager
 from omni_models.memory.placement import Placement, Stack
+from omni_models.qwen_image import denoiser
 from omni_models.registry import open_model
 from omni_platforms import platform_of
 from omni_platforms.cpu import Cpu
@@ -76,8 +79,6 @@ def test_where_the_weights_lie_changes_no_bit(family, device, quantization, cpu_
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @torch.no_grad()
 def test_streamed_layers_are_fetched_ahead_and_once_a_pass(layers, kept, device, cpu_as_card):
-    from omni_models.memory.pager import Pager
-
     platform, width = platform_of(torch.device(device)), 16 if device == "cpu" else 2048
     model = nn.Sequential(*(nn.Linear(width, width, device=device) for _ in range(layers)))
     x, stack = torch.randn(width, width, device=device), Stack("all", "one", model, repeated=True)
@@ -93,8 +94,6 @@ def test_streamed_layers_are_fetched_ahead_and_once_a_pass(layers, kept, device,
 
 
 def test_a_schedule_seen_before_needs_no_modulation_weights(tiny, engine, cpu_as_card, tmp_path, monkeypatch):
-    from omni_models.qwen_image import denoiser
-
     lora = write_lora(tmp_path / "a", random_lora(tiny, pattern="_mod"))
     requests = [SMALL | {"prompt": "x"} | more for more in ({}, {"lora": lora}, {"width": 32})] * 2
     expected, calls, modulate = (
@@ -144,7 +143,7 @@ def test_the_real_models_fit_their_cards(name, quantization, limit, streamed):
     size, stacks = weights_size(components, context), pipeline.stacks()
     least, unstreamed, whole = Placement.sizes(stacks)
     need = model.workspace(model.resolve({"prompt": "a cat"})[0], torch.bfloat16)
-    left = limit * GIB - (size - whole) - need.without_maps - need.tiled_maps
+    left = limit * GIB - (size - whole) - need._replace(maps=need.tiled_maps).total
     assert least < left and (left < unstreamed) == streamed
 
 
@@ -200,12 +199,10 @@ def test_under_a_cap_memory_levels_off_and_running_out_fails_one_request():
             result = engine.generate("a red circle", width=width, height=height, num_inference_steps=2)
             assert result.peak_memory_mb <= 1024 * limit
 
-        hog = []
+        hog = torch.empty(GIB, dtype=torch.uint8, device="cuda")
         with pytest.raises(omni_rt.EngineError, match="ran out of memory; ask for a smaller picture"):
-            torch.cuda.empty_cache()
-            hog.append(torch.empty(GIB, dtype=torch.uint8, device="cuda"))
             engine.generate("a red circle", width=2048, height=2048)
-        hog.clear()
+        del hog
         assert engine.generate("a red circle", seed=1).images == first
 
 
@@ -213,8 +210,10 @@ def test_under_a_cap_memory_levels_off_and_running_out_fails_one_request():
 def test_two_ranks_of_one_card_stream_fp8_with_an_adapter(tiny, tmp_path):
     request = SMALL | {"prompt": "x", "lora": write_lora(tmp_path / "a", random_lora(tiny))}
     options = {"device": "cuda:0,cuda:0", "tensor_parallel_size": 2, "quantization": "fp8"}
+    large = shutil.copytree(tiny, tmp_path / "large")  # whose usual picture leaves no room for the weights
+    (large / "card.json").write_text('{"defaults": {"height": 2048, "width": 2048}}')
     with pytest.warns(UserWarning, match="wait on the host"):
-        small = omni_rt.Engine(tiny, **options, memory_limit_gib=0.125)
+        small = omni_rt.Engine(large, **options, memory_limit_gib=0.4)
     with small:
         got = [small.generate(**request).images[0] for _ in range(2)]
     with omni_rt.Engine(tiny, quantization="fp8") as whole:

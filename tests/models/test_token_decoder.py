@@ -102,7 +102,7 @@ def test_greedy_text_equals_transformers(smol, question, penalty, known):
 
 
 @torch.inference_mode()
-def perplexity(model, ids, theta):
+def loss(model, ids, theta):
     ids, rows = torch.tensor(ids), Sequences.of([len(ids)], "cpu")
     turns = model.rotation(angles(torch.arange(len(ids)), 64, theta))
     with model.caches.lend() as cache:
@@ -111,21 +111,29 @@ def perplexity(model, ids, theta):
             *(model.embedding(ids), turns, cache.slots, torch.arange(len(ids))),
             lambda q, kv: attention(q, *kv[: len(ids)].unbind(1), rows, causal=True),
         )
-    return (
-        torch.nn.functional.cross_entropy(model.head(stream, model.norm)[1][:-1].float(), ids[1:])
-        .exp()
-        .item()
-    )
+    return torch.nn.functional.cross_entropy(model.head(stream, model.norm)[1][:-1], ids[1:])
 
 
+@pytest.mark.long
 def test_fp8_weights_barely_raise_the_perplexity(smol):
-    """On the start of Python's own manual of its execution model. `-s` shows the figures."""
+    """Over the starts of eight sections of Python's own manual. `-s` shows the figures."""
     _, theirs, tokenizer = smol
-    ids = tokenizer.encode(" ".join(topics["execmodel"].split()))[:1024]
-    with torch.inference_mode():
-        exact = theirs(torch.tensor([ids]), labels=torch.tensor([ids])).loss.exp().item()
+    sections = [
+        "execmodel",
+        "objects",
+        "exceptions",
+        "import",
+        "debugger",
+        "sequence-types",
+        "types",
+        "naming",
+    ]
+    texts = [tokenizer.encode(" ".join(topics[name].split()))[:512] for name in sections]
     model = load_smol(theirs.name_or_path, replace(Context.on_host(), quantization="fp8-all"))
     assert model.layers[0].down.weight.element_size() == 1
-    quantised = perplexity(model, ids, theirs.config.rope_parameters["rope_theta"])
-    print(f"perplexity {exact:.3f}, and {quantised:.3f} with FP8 weights")
-    assert exact != quantised and abs(quantised / exact - 1) < 0.02
+    with torch.inference_mode():
+        exact = torch.stack([theirs(torch.tensor([ids]), labels=torch.tensor([ids])).loss for ids in texts])
+    quantised = torch.stack([loss(model, ids, theirs.config.rope_parameters["rope_theta"]) for ids in texts])
+    print(f"perplexity {exact.mean().exp():.2f}, and {quantised.mean().exp():.2f} with FP8 weights")
+    print("by section, it grows by", (quantised - exact).exp())
+    assert 1 < (quantised - exact).mean().exp() < 1.02

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from omni_kernels import modulated_norm, modulated_norm_fp8, rms_norm
 
-from .linear import Fp8Rows, Linear
+from .linear import Fp8Rows, Linear, Picked
 
 
 class RMSNorm(nn.Module):
@@ -26,20 +26,21 @@ class Residual(NamedTuple):
     """
 
     x: Tensor
-    update: Tensor | None = None
+    update: Tensor | Picked | None = None
     gate: Tensor | None = None
     choices: Tensor | None = None
     eps: float = 1e-6
 
-    def plus(self, update: Tensor, gate: Tensor) -> "Residual":
+    def plus(self, update: Tensor | Picked, gate: Tensor) -> "Residual":
         return Residual(self.x, update, gate, self.choices, self.eps)
 
     def norm(self, shift: Tensor, scale: Tensor, reader: Linear | None = None) -> tuple["Residual", Any]:
         """The summed stream, and its modulated LayerNorm in the form that `reader` wants."""
         x, update, gate, choices, eps = self
+        update, rows = update if isinstance(update, Picked) else (update, None)
         fp8 = reader is not None and reader.wants_fp8(len(x), x.dtype)
         x, *normed = (modulated_norm_fp8 if fp8 else modulated_norm)(
-            x, shift, scale, update, gate, choices, eps=eps
+            x, shift, scale, update, gate, choices, rows, eps=eps
         )
         return Residual(x, None, None, choices, eps), Fp8Rows(*normed) if fp8 else normed[0]
 

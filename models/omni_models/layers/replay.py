@@ -73,7 +73,7 @@ class Replayed:
         inputs = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
         call = partial(self._function, *tree_unflatten(inputs, structure), **in_place)
         result = call()
-        self._budget.make_room()
+        self._budget.before_recording()
         try:
             self._recordings[key] = _Recording(inputs, *self._record(call))
         except BaseException:

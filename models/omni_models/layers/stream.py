@@ -9,7 +9,7 @@ from omni_kernels import quantize
 
 from ..context import Context
 from .joint_attention import Heads
-from .linear import ColumnLinear, Fp8Rows, RowLinear, Rows
+from .linear import ColumnLinear, Fp8Rows, Picked, RowLinear, Rows
 from .norm import Residual
 
 DENOISER, MODULATION = "denoiser", "modulation"  # the names of their stacks
@@ -62,9 +62,17 @@ class Stream(nn.Module):
         residual, normed = residual.norm(shift, scale, self.qkv)
         return residual, self.qkv(normed)
 
+    def _project(self, attended: Rows) -> Tensor | Picked:
+        """Multiplying a few rows too many costs less than gathering the rest, which the norm then does."""
+        if isinstance(attended, Picked):
+            x, rows = attended
+            if len(rows) > 0.9 * len(x) and not self.out.wants_fp8(len(rows), x.dtype):
+                return Picked(self.out(x), rows)
+        return self.out(attended)
+
     def after_attention(self, residual: Residual, attended: Rows, modulation: Tensor) -> Residual:
         attention_gate, shift, scale, mlp_gate = modulation[2:]
-        residual, normed = residual.plus(self.out(attended), attention_gate).norm(shift, scale, self.up)
+        residual, normed = residual.plus(self._project(attended), attention_gate).norm(shift, scale, self.up)
         if self.down.wants_fp8(len(residual.x), residual.x.dtype):
             hidden = Fp8Rows(*quantize(self.up(normed), activation="gelu"))
         else:

@@ -13,7 +13,6 @@ from omni_platforms.collectives import Group
 from .pager import Pager
 from .placement import Placement, Stack
 
-LEFT_TO_LIBRARIES = 2**30  # their kernels and handles are outside torch's allocator
 TOLERATED_SLACK = 0.1  # of the room: for less, moving layers back costs more than it gains
 
 
@@ -26,17 +25,23 @@ class Workspace(NamedTuple):
     tiled_maps: int = 0
 
     @property
-    def without_maps(self) -> int:
-        return 2 * self.step + self.kept  # a graph's memory is apart from that of plain calls
+    def held(self) -> int:
+        """Throughout: a graph keeps a step's memory to itself."""
+        return self.step + self.kept
+
+    @property
+    def passing(self) -> int:
+        """By turns: a step that is not replayed, and the autoencoder."""
+        return max(self.step, self.maps)
 
     @property
     def total(self) -> int:
-        return self.without_maps + self.maps
+        return self.held + self.passing
 
 
 def find_room(platform: Platform, limit: int | None, sharers: int = 1) -> int:
     """Bytes for one of `sharers` ranks. A limit counts all that the process has reserved on the device."""
-    free = (platform.free_memory() - LEFT_TO_LIBRARIES) // sharers
+    free = platform.free_memory() // sharers
     return free if limit is None else min(free, limit - platform.reserved_memory())
 
 
@@ -47,7 +52,7 @@ class Budget:
         self.room_for_maps: float = inf
         self.spare = 0  # beside all the weights; negative where they do not fit
         self.placement: Placement | None = None
-        self._need, self._ceiling = Workspace(), inf
+        self._need, self._recorded, self._ceiling = Workspace(), False, inf
         self._droppers: list[Callable[[], None]] = []
 
     @contextmanager
@@ -77,10 +82,10 @@ class Budget:
 
     def _divide(self, need: Workspace) -> tuple[int, int]:
         """Bytes for the stacks and for the autoencoder, which tiles sooner than have every step stream."""
-        left = self._room - need.without_maps
+        left, least = self._room - need.held, max(need.step, need.tiled_maps)
         enough = (left - weights for weights in (self._unstreamed, self._least))
-        maps = min(next((n for n in enough if n >= need.tiled_maps), need.tiled_maps), need.maps)
-        return min(max(left - maps, self._least), self._whole), maps
+        passing = min(next((n for n in enough if n >= least), least), need.passing)
+        return min(max(left - passing, self._least), self._whole), min(passing, need.maps)
 
     def prepare(self, need: Workspace) -> None:
         """Before a request. One that does not fit in `spare` must run alone."""
@@ -90,21 +95,25 @@ class Budget:
         if not 0 <= for_weights - self._for_weights <= TOLERATED_SLACK * self._room:
             with self._moving(for_weights):
                 pass
-        need = need._replace(maps=maps)
-        new, self._need = need != self._need, need
-        self.make_room(need.kept if new else 0)
-        # Graphs of many shapes leave their memory in pieces. All ranks start again together.
-        if self._everyone.any(self._is_short(need.kept if new else 0), self._platform.device):
+
+        # Graphs of many shapes leave their memory in pieces. Then all the ranks start again together.
+        before, self._need = self._need, need._replace(maps=maps)
+        changed, self._recorded = self._recorded or self._need != before, False
+        short = changed and not self._find(self._need.passing + max(need.kept - before.kept, 0))
+        if self._everyone.any(short, self._platform.device):
             self.drop_caches()
 
-    def _is_short(self, extra: int) -> bool:
-        wanted = self._need.step + self._need.maps + extra
-        return self._ceiling < inf and self._platform.reserved_memory() + wanted > self._ceiling
+    def before_recording(self) -> None:
+        """While a graph is recorded, the allocator cannot give back what it has cached."""
+        self._recorded = True
+        if self.placement is not None:
+            self._find(self._need.step)
 
-    def make_room(self, extra: int = 0) -> None:
-        """Also before recording a graph, during which the allocator cannot give back what it has cached."""
-        if self._is_short(extra):
+    def _find(self, size: int) -> bool:
+        """Whether that many more bytes can be reserved, if need be by giving back those that are unused."""
+        if self._platform.reserved_memory() + size > self._ceiling:
             self._platform.release_memory()
+        return self._platform.reserved_memory() + size <= self._ceiling
 
     def on_shortage(self, drop: Callable[[], None]) -> None:
         """`drop` frees something that can be made again. It is also called when weights move."""

@@ -89,14 +89,14 @@ class QwenImage(Model):
         return replace(request, negative_prompt=None, guidance_scale=1.0)
 
     @cached_property
-    def _adaptable_shapes(self) -> dict[str, Shape]:
+    def adaptable_shapes(self) -> dict[str, Shape]:
         with torch.device("meta"):
             return adaptable_shapes(
                 names.denoiser_component(Denoiser(self.denoiser_config, Context.on_host()))
             )
 
     def _lora_elements(self, request: Request) -> int:
-        return adapter_elements(request.lora, self._adaptable_shapes) if request.lora else 0
+        return adapter_elements(request.lora, self.adaptable_shapes) if request.lora else 0
 
     def workspace_elements(self, request: Request) -> Workspace:
         config, autoencoder, pixels = (
