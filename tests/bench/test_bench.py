@@ -3,12 +3,14 @@
 import json
 
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from bagel_cases import CHECKPOINT
-from omni_bench import cli
+from omni_bench import cli, quality
 from omni_bench.families import family_of
 from omni_bench.families.qwen_image import QwenFamily
+from omni_bench.workload import noise_pictures
 from omni_models.registry import open_model
 
 
@@ -124,3 +126,32 @@ def test_bagel(bench):
     assert row["ours_ms_a_pass"] == pytest.approx(1e3 * request["denoise_s"] / (2 * 16 + 3))
     assert row["plain_ms_a_pass"] > 0 and token["plain_ms"] > token["floor_ms"]
     assert [row["passed"] for row in bench("parity", "--size", 48, model=CHECKPOINT)[0]] == [True] * 3
+
+
+@pytest.mark.filterwarnings("ignore:this model does not know")
+def test_modes(bench):
+    quick = ("--size", 32, "--steps", 2, "--repeats", 1, "--peer-steps", 0, "--no-new-shapes")
+    free, limited = bench("model", *quick, "--mode", "fp8-all", "--mode", "bf16@1.5", "--large", 48)[-1]
+    assert (free["quantization"], limited["quantization"], limited["memory_limit_gib"]) == (
+        "fp8-all",
+        None,
+        1.5,
+    )
+    assert 0 < free["skipped_step_ms"] < free["step_ms"] and free["lora_request_s"] > 0 < limited["large_GiB"]
+
+
+def test_quality_on_the_demo(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        quality, "MODES", {name: quality.MODES[name] for name in ("exact", "cache 0.4", "fp8-all")}
+    )
+    ((cached, fp8),) = bench("quality", "--prompt", quality.PROMPTS[0], "--steps", 10, model="demo")
+    assert cached["skipped_steps"] > 0 == fp8["skipped_steps"]
+    assert fp8["PSNR_dB"] > 30 and 0.95 < fp8["SSIM"] < 1
+    assert Image.open(tmp_path / "out-sheet.webp").size == (3 * 128, 128 + 18)
+
+
+def test_ssim():
+    dark, light = (Image.new("RGB", (20, 20), (level,) * 3) for level in (50, 100))
+    assert quality.ssim(dark, light) == pytest.approx((10000 + 2.55**2) / (12500 + 2.55**2))
+    noise = noise_pictures((64, 64), 2)
+    assert quality.ssim(noise[0], noise[0]) == pytest.approx(1) and abs(quality.ssim(*noise)) < 0.05
