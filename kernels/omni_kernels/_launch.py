@@ -35,7 +35,7 @@ def runs_triton(x: Tensor) -> bool:
 
 def without_triton(op: str, reference: Function, x: Tensor) -> Function:
     """The vendor's own version of an op, or else its reference."""
-    return cast(Function, platform_of(x.device).native_ops.get(op, reference)) if len(x) else reference
+    return cast(Function, platform_of(x.device).native_ops.get(op, reference)) if x.shape[0] else reference
 
 
 def warps_of(threads: int, x: Tensor) -> int:

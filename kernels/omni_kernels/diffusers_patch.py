@@ -1,5 +1,6 @@
 """Running the blocks of a stock diffusers Qwen-Image on these kernels. The weights stay where they are."""
 
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,31 @@ from .qk_norm_rope import HeadNorm, qk_norm_rope
 STOCK_BLOCK, STOCK_PROCESSOR = "QwenImageTransformerBlock", "QwenDoubleStreamAttnProcessor2_0"
 
 
-class Rows(NamedTuple):
-    """For each row of the text or of the image, over the whole batch."""
+class Names(NamedTuple):
+    """Of one stream's modules, in the block and in its attention."""
 
-    places: Tensor  # as a query
+    modulation: str
+    mlp: str
+    projections: tuple[str, str, str]
+    head_norms: tuple[str, str]
+
+
+STREAMS = (
+    Names("txt_mod", "txt_mlp", ("add_q_proj", "add_k_proj", "add_v_proj"), ("norm_added_q", "norm_added_k")),
+    Names("img_mod", "img_mlp", ("to_q", "to_k", "to_v"), ("norm_q", "norm_k")),
+)
+BLOCK_NORMS = ("txt_norm1", "txt_norm2", "img_norm1", "img_norm2")
+
+
+class Rows(NamedTuple):
+    """The text or the image, over the whole batch."""
+
+    places: Tensor  # of each row, as a query
     key_places: Tensor
     rotation: Tensor
-    choices: Tensor  # its set of modulation
+    choices: Tensor  # each row's set of modulation
+    times: Tensor  # each set's embedding
+    activated_times: Tensor
 
 
 class Layout(NamedTuple):
@@ -30,7 +49,7 @@ class Layout(NamedTuple):
 
 
 def _lay_out(
-    batch: int, mask: Tensor | None, turns: tuple[Tensor, Tensor], is_source: Tensor | None
+    batch: int, mask: Tensor | None, turns: tuple[Tensor, Tensor], is_source: Tensor | None, times: Tensor
 ) -> Layout:
     """Masked text goes to a last sequence of keys, which has no queries. Nothing waits for the device."""
     device, lengths = turns[0].device, [len(turns[1]), len(turns[0])]
@@ -42,13 +61,17 @@ def _lay_out(
     choices = places // length
     if is_source is not None:
         choices = choices + batch * F.pad(is_source, (lengths[0], 0))
+    times = times.unflatten(0, (1 if is_source is None else 2, -1)).expand(-1, batch, -1).flatten(0, 1)
     rotation = torch.cat([torch.view_as_real(each) for each in turns[::-1]]).expand(batch, -1, -1, -1)
     parts = zip(*(x.split(lengths, 1) for x in (places, key_places, rotation, choices)), strict=True)
     queries, keys = (
         F.pad(F.pad(ends[:, -1], (1, 0)), (0, 1), value=rows).int() for ends in (places + 1, running)
     )
     return Layout(
-        [Rows(*(x.flatten(0, 1).contiguous() for x in part)) for part in parts],
+        [
+            Rows._make([*(x.flatten(0, 1).contiguous() for x in part), own, F.silu(own)])
+            for part, own in zip(parts, (times[:batch], times), strict=True)
+        ],
         Sequences(queries, length, rows),
         Sequences(keys, max(length, batch * lengths[0]), rows),
     )
@@ -58,14 +81,18 @@ class LastLayout:
     """All the blocks of a pass are handed the same objects, so the first one's layout serves the rest."""
 
     def __init__(self) -> None:
-        self._given: tuple[Any, ...] = (None,) * 4
+        self._given: tuple[Any, ...] = (None,) * 5
 
     def __call__(self, *given: Any) -> Layout:
         if torch.compiler.is_compiling():
             return _lay_out(*given)
-        if any(new is not old for new, old in zip(given, self._given, strict=True)):
+        if not all(map(is_, given, self._given)):
             self._layout, self._given = _lay_out(*given), given
         return self._layout
+
+
+# The host's time decides the speed up to 1024², and a module's call or attribute costs as much as a
+# launch. So what follows reads `_modules` and `_parameters`, and calls only the modules that it must.
 
 
 def _is_wrapped(module: nn.Module) -> bool:
@@ -74,16 +101,35 @@ def _is_wrapped(module: nn.Module) -> bool:
 
 
 def _must_be_called(*modules: nn.Module) -> bool:
-    return any(_is_wrapped(each) or each._forward_hooks or each._forward_pre_hooks for each in modules)
+    for each in modules:  # noqa: SIM110 (a generator is slower)
+        if each._forward_hooks or each._forward_pre_hooks or _is_wrapped(each):
+            return True
+    return False
+
+
+def _plain_weights(layer: Any) -> tuple[Tensor, Tensor] | None:
+    """None if the linear layer has an adapter or a hook, or is quantised."""
+    own = layer._parameters
+    if type(layer) is not nn.Linear or type(own.get("weight")) is not nn.Parameter or _must_be_called(layer):
+        return None
+    return own["weight"], own["bias"]
+
+
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    return F.linear(x, *weights) if (weights := _plain_weights(layer)) else layer(x)
+
+
+def _modulation(layers: Any, rows: Rows) -> Tensor:
+    silu, linear = layers._modules.values()
+    return layers(rows.times) if _must_be_called(layers, silu) else _linear(linear, rows.activated_times)
 
 
 def _mlp(mlp: Any, x: Tensor) -> Tensor:
-    activation, dropout, down = mlp.net
-    up = activation.proj
-    adapted = type(up) is not nn.Linear or type(up.weight) is not nn.Parameter  # or quantised
-    if adapted or _must_be_called(mlp, activation, up, dropout):
+    activation, dropout, down = mlp._modules["net"]._modules.values()
+    up = _plain_weights(activation._modules["proj"])
+    if up is None or _must_be_called(mlp, activation, dropout):
         return mlp(x)
-    return down(linear_gelu(x, up.weight, up.bias))
+    return _linear(down, linear_gelu(x, *up))
 
 
 class FusedForward:
@@ -102,60 +148,55 @@ class FusedForward:
         joint_attention_kwargs: dict[str, Any] | None = None,
         modulate_index: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        block, attn, (batch, _, width) = self.block, self.block.attn, hidden_states.shape
-        _refuse_what_it_would_bypass(block)
+        _refuse_what_it_would_bypass(self.block)
         if joint_attention_kwargs or torch.is_grad_enabled():
             raise ValueError("a patched model takes no attention_kwargs but scale, and needs torch.no_grad()")
-        layout = self.layout_of(batch, encoder_hidden_states_mask, image_rotary_emb, modulate_index)
-        inputs, eps = (encoder_hidden_states, hidden_states), block.img_norm1.eps
-        temb = temb.unflatten(0, (1 + block.zero_cond_t, -1)).expand(-1, batch, -1).flatten(0, 1)
-        modulations = [block.txt_mod(temb[:batch]).chunk(6, 1), block.img_mod(temb).chunk(6, 1)]
-        q = hidden_states.new_empty(layout.queries.rows, attn.heads, width // attn.heads)
-        kv = q.new_empty(len(q), 2, *q.shape[1:])
+        block, (batch, length, width) = self.block._modules, hidden_states.shape
+        attn, heads, eps = block["attn"]._modules, block["attn"].heads, block["img_norm1"].eps
+        layout = self.layout_of(batch, encoder_hidden_states_mask, image_rotary_emb, modulate_index, temb)
+        q = hidden_states.new_empty(layout.queries.rows, heads, width // heads)
+        kv = q.new_empty(layout.queries.rows, 2, heads, width // heads)
 
-        projections = [
-            (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj, attn.norm_added_q, attn.norm_added_k),
-            (attn.to_q, attn.to_k, attn.to_v, attn.norm_q, attn.norm_k),
-        ]
-        for x, rows, (shift, scale, *_), (*linears, q_norm, k_norm) in zip(
-            inputs, layout.streams, modulations, projections, strict=True
+        halfway = []
+        for x, names, rows in zip(
+            (encoder_hidden_states, hidden_states), STREAMS, layout.streams, strict=True
         ):
-            _, normed = modulated_norm(x.flatten(0, 1), shift, scale, choices=rows.choices, eps=eps)
-            own_q, own_k, own_v = (linear(normed).unflatten(1, q.shape[1:]) for linear in linears)
-            norm = HeadNorm("rms", q_norm.weight, k_norm.weight, q_norm.eps)
+            x = x.flatten(0, 1)
+            shift, scale, *later = _modulation(block[names.modulation], rows).chunk(6, 1)
+            _, normed = modulated_norm(x, shift, scale, choices=rows.choices, eps=eps)
+            own_q, own_k, own_v = (
+                _linear(attn[name], normed).view(-1, heads, width // heads) for name in names.projections
+            )
+            q_norm, k_norm = (attn[name] for name in names.head_norms)
             qk_norm_rope(
-                own_q,
-                own_k,
-                own_v,
-                rows.rotation,
+                *(own_q, own_k, own_v, rows.rotation),
                 q_to=(q, rows.places),
                 kv_to=(kv, rows.key_places),
-                norm=norm,
+                norm=HeadNorm("rms", q_norm.weight, k_norm.weight, q_norm.eps),
             )
-        joint = attention(q, kv[:, 0], kv[:, 1], layout.queries, layout.keys).view(batch, -1, width)
+            halfway.append((x, block[names.mlp], rows.choices, *later))
+        k, v = kv.unbind(1)
+        joint = attention(q, k, v, layout.queries, layout.keys).view(batch, -1, width)
 
-        results, attended = [], joint.split([x.shape[1] for x in inputs], 1)
-        layers = [(attn.to_add_out, block.txt_mlp), (attn.to_out[0], block.img_mlp)]
-        for x, own, rows, (*_, gate, shift, scale, mlp_gate), (out, mlp) in zip(
-            inputs, attended, layout.streams, modulations, layers, strict=True
+        results, attended = [], joint.split_with_sizes([joint.shape[1] - length, length], 1)
+        outs = attn["to_add_out"], attn["to_out"]._modules["0"]
+        for own, out, (x, mlp, choices, gate, shift, scale, mlp_gate) in zip(
+            attended, outs, halfway, strict=True
         ):
-            update = out(own.flatten(0, 1))
-            summed, normed = modulated_norm(
-                x.flatten(0, 1), shift, scale, update, gate, rows.choices, eps=eps
-            )
-            by_row = mlp_gate if len(mlp_gate) == 1 else mlp_gate[rows.choices]
-            x = summed.addcmul(by_row, _mlp(mlp, normed)).view(x.shape)
+            update = _linear(out, own.flatten(0, 1))
+            summed, normed = modulated_norm(x, shift, scale, update, gate, choices, eps=eps)
+            by_row = mlp_gate if mlp_gate.shape[0] == 1 else mlp_gate[choices]
+            x = summed.addcmul_(by_row, _mlp(mlp, normed)).view(batch, -1, width)
             results.append(x.nan_to_num(torch.nan) if x.dtype == torch.float16 else x)  # overflows saturate
         return results[0], results[1]
 
 
 def _refuse_what_it_would_bypass(block: Any) -> None:
-    processor = block.attn.processor
-    if type(processor).__name__ != STOCK_PROCESSOR or processor._parallel_config is not None:
+    attn = block._modules["attn"]
+    if type(attn.processor).__name__ != STOCK_PROCESSOR or attn.processor._parallel_config is not None:
         raise ValueError("the patch would bypass this model's own attention processor or context parallelism")
-    attn = block.attn
-    head_norms = attn.norm_q, attn.norm_k, attn.norm_added_q, attn.norm_added_k
-    if _must_be_called(attn, *head_norms, block.img_norm1, block.img_norm2, block.txt_norm1, block.txt_norm2):
+    head_norms = [attn._modules[name] for names in STREAMS for name in names.head_norms]
+    if _must_be_called(attn, *head_norms, *[block._modules[name] for name in BLOCK_NORMS]):
         raise ValueError(
             "the patch would bypass a hook on a block's attention or norms: a cache, or offloading?"
         )

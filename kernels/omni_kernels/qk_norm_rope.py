@@ -244,7 +244,7 @@ def _qk_norm_rope(
     with on_device_of(q):
         _kernel[(count * -(-heads // block_heads),)](
             *(q, k, v, rotation.contiguous(), dense_rows(q_weight), dense_rows(k_weight)),
-            *(q_out, dense_rows(q_rows), kv_out, dense_rows(kv_rows), len(q_out), len(kv_out)),
+            *(q_out, dense_rows(q_rows), kv_out, dense_rows(kv_rows), q_out.shape[0], kv_out.shape[0]),
             *(q.stride(0), k.stride(0), v.stride(0), eps),
             NORM=kind,
             HEADS=heads,

@@ -83,7 +83,7 @@ class Accelerator(Platform):
         self._module().empty_cache()
 
     def activated(self) -> AbstractContextManager[object]:
-        return self._module().device(self.device)
+        return self._module().device(self.device.index)
 
     def fence(self) -> Callable[[], None]:
         return self._module().current_stream(self.device).record_event().synchronize

@@ -62,7 +62,10 @@ def test_masks_batches_and_sources(triton_device, edits):
         assert_same(predict(patched, grids=grids, **case), predict(stock, grids=grids, **case))
 
 
-@pytest.mark.parametrize("layer", ["img_mlp", "img_mlp.net.0", "txt_mlp.net.0.proj", "attn.to_v"])
+@pytest.mark.parametrize(
+    "layer",
+    ["img_mlp", "img_mlp.net.0", "txt_mlp.net.0.proj", "attn.to_v", "img_mod", "txt_mod.0", "img_mod.1"],
+)
 def test_a_layer_with_an_adapter_is_still_called(layer):
     model = denoiser()
     before = predict(model)

@@ -82,8 +82,8 @@ def choose_backend(name: str | None, device: torch.device, dtype: torch.dtype, h
 
 def _aligned(x: Tensor) -> Tensor:
     """Bulk loads need dense heads that start on 16-byte boundaries."""
-    starts = (x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:2]))
-    if x.stride(2) == 1 and all(start > 0 and start % 16 == 0 for start in starts):
+    row, head, channel = x.stride()
+    if channel == 1 and row and head and (x.data_ptr() | (row | head) * x.element_size()) % 16 == 0:
         return x
     return x.new_empty(x.shape).copy_(x)
 
@@ -133,7 +133,7 @@ def _attention(
     if scale is not None and not scale > 0:
         raise ValueError(f"scale must be positive, not {scale}")
     chosen = BACKENDS[choose_backend(backend, q.device, q.dtype, q.shape[2])]
-    if len(q) == 0 or len(k) == 0:
+    if q_rows == 0 or k_rows == 0:
         return q.new_zeros(q.shape)
     queries = Sequences(q_offsets.contiguous(), q_longest, q_rows)
     keys = Sequences(k_offsets.contiguous(), k_longest, k_rows)
