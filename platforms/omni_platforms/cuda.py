@@ -51,10 +51,10 @@ class Cuda(Gpu):
 
     def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
         if dtype == torch.float32 or head_dim > 128:
-            return Tiles(rows=32, columns=32, warps=4, stages=1)
+            return Tiles(rows=32, columns=64 // dtype.itemsize, warps=4, stages=1)
         if self._properties.major == HOPPER:
             return Tiles(rows=128, columns=128, warps=8, stages=3)
-        return Tiles(rows=128, columns=32, warps=4, stages=2)
+        return Tiles(rows=128, columns=32, warps=8, stages=2)
 
     def matvec_tiles(self, dtype: torch.dtype) -> Tiles:
         columns = 1024 // max(dtype.itemsize, 2)

@@ -13,10 +13,10 @@ TESTS_FAILED = 1
 # What is wrong, the file, its right and wrong text, and the tests to select.
 FAULTS = [
     (
-        "the last keys' mask is dropped",
+        "the odd keys' mask is dropped",
         "attention/tiled.py",
-        "visible = columns[None, :] < k_length",
-        "visible = columns[None, :] >= 0",
+        "columns[None, :] < odd",
+        "columns[None, :] >= 0",
         "backend_matches and triton",
     ),
     (
@@ -29,8 +29,8 @@ FAULTS = [
     (
         "the softmax's sum is not rescaled",
         "attention/tiled.py",
-        "mass * decay +",
-        "mass +",
+        "mass * decay,",
+        "mass,",
         "backend_matches and triton",
     ),
     (

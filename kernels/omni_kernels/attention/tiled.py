@@ -47,13 +47,26 @@ def _span(offset_ptr: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor
     return start, tl.maximum(tl.minimum(tl.load(offset_ptr + 1), count), start) - start
 
 
+@jit
+def _tile(desc: tl.tensor_descriptor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    tile = desc.load([head, row, 0])
+    return tile.reshape(tile.shape[1], tile.shape[2])
+
+
+@jit
+def _own_values(
+    desc: tl.tensor_descriptor, head: tl.tensor, k_start: tl.tensor, start: tl.tensor, k_length: tl.tensor
+) -> tl.tensor:
+    """A tile may run into the next sequence, whose NaN would survive a weight of zero."""
+    v = _tile(desc, head, k_start + start)
+    return tl.where(start + tl.arange(0, v.shape[0])[:, None] < k_length, v, tl.zeros_like(v))
+
+
 @jit(do_not_specialize=["q_count", "k_count"])
 def _kernel(
     q_desc: tl.tensor_descriptor,
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
-    k_edge_desc: tl.tensor_descriptor,
-    v_edge_desc: tl.tensor_descriptor,
     out_ptr: tl.tensor,
     q_offsets_ptr: tl.tensor,
     k_offsets_ptr: tl.tensor,
@@ -67,7 +80,6 @@ def _kernel(
     WIDE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    EDGE_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     first, head, sequence = tl.program_id(0) * QUERIES, tl.program_id(1), tl.program_id(2)
@@ -77,34 +89,48 @@ def _kernel(
     k_start, k_length = _span(k_offsets_ptr + sequence, k_count)
     rows = first + tl.arange(0, QUERIES)
 
-    # Every query of this tile sees the keys below `shared`; some see those up to `seen`.
-    shared, seen = k_length, k_length
-    if CAUSAL:
-        shared = tl.maximum(first + k_length - q_length + 1, 0)
-        seen = tl.minimum(first + k_length - q_length + QUERIES, k_length)
-    whole = shared // KEYS * KEYS
+    # Every query of this tile sees the keys below `shared`.
+    shared = tl.maximum(first + k_length - q_length, 0) if CAUSAL else k_length
+    q = _tile(q_desc, head, q_start + first)
+    kv_head, columns = head // GROUP, tl.arange(0, KEYS)
 
-    q = q_desc.load([head, q_start + first, 0]).reshape(QUERIES, BLOCK_DIM)
-    peak = tl.full([QUERIES], -3e38, tl.float32)  # finite, so that a query with no keys gives 0 and not NaN
+    # The odd keys go first, so that the loop needs no mask.
+    odd = shared - tl.maximum(shared - 1, 0) // KEYS * KEYS
+    scores = product(q, _tile(k_desc, kv_head, k_start).T, None, WIDE)
+    scores = tl.where(columns[None, :] < odd, scores, float("-inf"))
+    peak = tl.maximum(tl.max(scores, 1) * scale, -3e38)  # finite, so that no keys give 0 and not NaN
+    exponents = scores * scale - peak[:, None]
     mass = tl.zeros([QUERIES], tl.float32)
-    total = tl.zeros([QUERIES, BLOCK_DIM], tl.float32)
-    for start in tl.range(0, whole, KEYS):
-        k = k_desc.load([head // GROUP, k_start + start, 0]).reshape(KEYS, BLOCK_DIM)
-        scores = product(q, k.T, None, WIDE)
-        v = v_desc.load([head // GROUP, k_start + start, 0]).reshape(KEYS, BLOCK_DIM)
-        peak, mass, total = absorb(scores, v, peak, mass, total, scale, WIDE)
-    # The masked edge goes in smaller tiles, so that less of the last one is wasted.
-    for start in tl.range(whole, seen, EDGE_KEYS, num_stages=1):
-        columns = start + tl.arange(0, EDGE_KEYS)
-        visible = columns[None, :] < k_length
-        if CAUSAL:
-            visible = visible & (columns[None, :] <= rows[:, None] + k_length - q_length)
-        k = k_edge_desc.load([head // GROUP, k_start + start, 0]).reshape(EDGE_KEYS, BLOCK_DIM)
-        scores = tl.where(visible, product(q, k.T, None, WIDE), float("-inf"))
-        v = v_edge_desc.load([head // GROUP, k_start + start, 0]).reshape(EDGE_KEYS, BLOCK_DIM)
-        # The tile runs into the next sequence, whose NaN would survive a weight of zero.
-        v = tl.where(columns[:, None] < k_length, v, tl.zeros_like(v))
-        peak, mass, total = absorb(scores, v, peak, mass, total, scale, WIDE)
+    # Carried as bits, the total is awaited at the loop's end, and so can be rescaled beside a product.
+    bits, decay = tl.zeros([QUERIES, BLOCK_DIM], tl.int32), mass
+    # The values lag a tile behind the keys. Each product then has half of a softmax beside it that does
+    # not need its result, and the two run together.
+    for start in tl.range(odd, shared, KEYS):
+        scores = product(q, _tile(k_desc, kv_head, k_start + start).T, None, WIDE)
+        weights = tl.exp2(exponents)
+        mass += tl.sum(weights, 1)
+        behind = k_start + tl.maximum(start - KEYS, 0)
+        total = bits.to(tl.float32, bitcast=True) * decay[:, None]
+        total = product(weights.to(q.dtype), _tile(v_desc, kv_head, behind), total, WIDE)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        exponents, decay = scores * scale - new_peak[:, None], tl.exp2(peak - new_peak)
+        peak, mass, bits = new_peak, mass * decay, total.to(tl.int32, bitcast=True)
+    total = bits.to(tl.float32, bitcast=True) * decay[:, None]
+    weights = tl.exp2(exponents)
+    mass += tl.sum(weights, 1)
+    if shared < KEYS:
+        total = product(weights.to(q.dtype), _own_values(v_desc, kv_head, k_start, 0, k_length), total, WIDE)
+    else:
+        total = product(weights.to(q.dtype), _tile(v_desc, kv_head, k_start + shared - KEYS), total, WIDE)
+
+    if CAUSAL:
+        seen = tl.minimum(first + k_length - q_length + QUERIES, k_length)
+        for start in tl.range(shared, seen, KEYS, num_stages=1):
+            visible = start + columns[None, :] <= rows[:, None] + k_length - q_length
+            scores = product(q, _tile(k_desc, kv_head, k_start + start).T, None, WIDE)
+            v = _own_values(v_desc, kv_head, k_start, start, k_length)
+            scores = tl.where(visible, scores, float("-inf"))
+            peak, mass, total = absorb(scores, v, peak, mass, total, scale, WIDE)
 
     channels = tl.arange(0, BLOCK_DIM)[None, :]
     target = out_ptr + ((q_start + rows[:, None]).to(tl.int64) * HEADS + head) * DIM + channels
@@ -118,7 +144,6 @@ def run(
     _, heads, dim = q.shape
     tiles = platform_of(q.device).attention_tiles(dim, q.dtype)
     block_dim = max(next_power_of_2(dim), 16)
-    edge_keys = max(tiles.columns // 2, 16)
 
     def describe(x: Tensor, rows: int) -> TensorDescriptor:
         # Only with the head first does Triton drop that axis and multiply straight from shared memory.
@@ -127,8 +152,7 @@ def run(
     out = q.new_empty(q.shape)
     with on_device_of(q):
         _kernel[(-(-queries.longest // tiles.rows), heads, len(queries.offsets) - 1)](
-            describe(q, tiles.rows),
-            *(describe(x, rows) for rows in (tiles.columns, edge_keys) for x in (k, v)),
+            *(describe(q, tiles.rows), describe(k, tiles.columns), describe(v, tiles.columns)),
             *(out, queries.offsets, keys.offsets, len(q), len(k), scale * math.log2(math.e)),
             HEADS=heads,
             GROUP=heads // k.shape[1],
@@ -137,7 +161,6 @@ def run(
             WIDE=multiplies_wide(q),
             QUERIES=tiles.rows,
             KEYS=tiles.columns,
-            EDGE_KEYS=edge_keys,
             BLOCK_DIM=block_dim,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
