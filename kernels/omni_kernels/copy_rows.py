@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ._checks import INDICES, expect
 from ._custom_op import custom_op
-from ._launch import dense_rows, jit, on_device_of, runs_triton, tl
+from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl
 
-BLOCK = 1024
+LARGEST_BLOCK = 8192  # a load cannot pass the store before it, so few blocks are faster
 
 
 def reference(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
@@ -57,6 +57,6 @@ def copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: 
             *(source, dense_rows(source_rows), target, dense_rows(target_rows)),
             *(len(source), len(target), source.stride(0)),
             WIDTH=source.shape[1],
-            BLOCK=BLOCK,
+            BLOCK=min(next_power_of_2(source.shape[1]), LARGEST_BLOCK),
         )
     return None

@@ -11,7 +11,7 @@ from ._custom_op import custom_op, like_first
 from ._launch import jit, next_power_of_2, on_device_of, runs_triton, tl
 
 ELEMENTS_PER_TILE = 4096
-TILES_PER_SUM = 16
+TILES_PER_CHUNK = 16
 
 
 def reference(
@@ -31,29 +31,62 @@ def reference(
 
 
 @jit(do_not_specialize=["row_count"])
-def _sum_kernel(
+def _chunk_kernel(
     x_ptr: tl.tensor,
-    mean_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    squares_ptr: tl.tensor,
     row_count: tl.tensor,
     WIDTH: tl.constexpr,
-    MEMBERS: tl.constexpr,
     TILES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each channel's sum over some rows: of the values, or given their means, of the squared deviations."""
-    chunk, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
-    total = tl.zeros([ROWS, BLOCK], tl.float32)
+    """Each channel's mean over some rows, and its sum of squared deviations from that, in one read."""
+    chunk, rows, columns = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)
+    count = tl.minimum(row_count - chunk * TILES * ROWS, TILES * ROWS)
+    x_ptr += (chunk * TILES * ROWS + rows) * WIDTH + columns[None, :]
+    # Deviations from the first tile's mean are small, so that their squares do not cancel.
+    x = tl.load(x_ptr, (rows < count) & (columns < WIDTH), other=0.0).to(tl.float32)
+    guess = tl.sum(x, 0) / tl.minimum(count, ROWS)
+    total, squares = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
     for tile in tl.range(TILES, loop_unroll_factor=4):
-        rows = (chunk * TILES + tile) * ROWS + tl.arange(0, ROWS)[:, None]
-        inside = (rows < row_count) & (columns < WIDTH)
-        x = tl.load(x_ptr + rows * WIDTH + columns, inside, other=0.0).to(tl.float32)
-        if mean_ptr is not None:
-            x = tl.where(inside, x - tl.load(mean_ptr + columns // MEMBERS, columns < WIDTH), 0.0)
-            x *= x
+        inside = (tile * ROWS + rows < count) & (columns < WIDTH)
+        x = tl.where(inside, tl.load(x_ptr + tile * ROWS * WIDTH, inside).to(tl.float32) - guess, 0.0)
         total += x
-    tl.store(sums_ptr + chunk * WIDTH + columns, tl.sum(total, 0, keep_dims=True), columns < WIDTH)
+        squares += x * x
+    error = tl.sum(total, 0) / count
+    places = columns * tl.num_programs(0) + chunk
+    tl.store(means_ptr + places, guess + error, columns < WIDTH)
+    tl.store(squares_ptr + places, tl.sum(squares, 0) - count * error * error, columns < WIDTH)
+
+
+@jit(do_not_specialize=["row_count", "chunks"])
+def _merge_kernel(
+    means_ptr: tl.tensor,
+    squares_ptr: tl.tensor,
+    mean_ptr: tl.tensor,
+    variance_ptr: tl.tensor,
+    row_count: tl.tensor,
+    chunks: tl.tensor,
+    MEMBERS: tl.constexpr,
+    CHUNK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A group's mean and variance, from those of its channels' chunks."""
+    group, parts = tl.program_id(0), MEMBERS * chunks
+    totals = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, parts, BLOCK):
+        own = start + tl.arange(0, BLOCK)
+        counts = tl.minimum(row_count - own % chunks * CHUNK_ROWS, CHUNK_ROWS)
+        totals += counts * tl.load(means_ptr + group * parts + own, own < parts, other=0.0)
+    mean, totals = tl.sum(totals) / row_count / MEMBERS, tl.zeros_like(totals)
+    for start in range(0, parts, BLOCK):
+        own = start + tl.arange(0, BLOCK)
+        counts = tl.minimum(row_count - own % chunks * CHUNK_ROWS, CHUNK_ROWS)
+        apart = tl.load(means_ptr + group * parts + own, own < parts, other=mean) - mean
+        totals += counts * apart * apart + tl.load(squares_ptr + group * parts + own, own < parts, other=0.0)
+    tl.store(mean_ptr + group, mean)
+    tl.store(variance_ptr + group, tl.sum(totals) / row_count / MEMBERS)
 
 
 @jit(do_not_specialize=["row_count"])
@@ -111,19 +144,24 @@ def group_norm(
 
     x, block = x.contiguous(), next_power_of_2(width)
     tile_rows = max(ELEMENTS_PER_TILE // block, 1)
-    sizes = {"WIDTH": width, "MEMBERS": width // groups, "ROWS": tile_rows, "BLOCK": block}
-
-    def average(around: Tensor | None) -> Tensor:
-        sums = x.new_empty(-(-rows // (tile_rows * TILES_PER_SUM)), width, dtype=torch.float32)
-        _sum_kernel[(len(sums),)](x, around, sums, rows, TILES=TILES_PER_SUM, **sizes)
-        return sums.sum(0).view(groups, -1).sum(1) / (x.numel() // groups)
-
+    sizes = {"WIDTH": width, "ROWS": tile_rows, "BLOCK": block}
+    members, chunk_rows = width // groups, tile_rows * TILES_PER_CHUNK
+    chunks = -(-rows // chunk_rows)
+    by_chunk = [x.new_empty(width, chunks, dtype=torch.float32) for _ in range(2)]
+    by_group = [x.new_empty(groups, dtype=torch.float32) for _ in range(2)]
     out = x if overwrite else torch.empty_like(x)
     with on_device_of(x):
-        mean = average(None)
+        _chunk_kernel[(chunks,)](x, *by_chunk, rows, TILES=TILES_PER_CHUNK, **sizes)
+        _merge_kernel[(groups,)](
+            *(*by_chunk, *by_group, rows, chunks),
+            MEMBERS=members,
+            CHUNK_ROWS=chunk_rows,
+            BLOCK=ELEMENTS_PER_TILE,
+        )
         _kernel[(-(-rows // tile_rows),)](
-            *(x, mean, average(mean), weight.contiguous(), bias.contiguous(), out, rows, eps),
+            *(x, *by_group, weight.contiguous(), bias.contiguous(), out, rows, eps),
             SILU=silu,
+            MEMBERS=members,
             **sizes,
         )
     return out

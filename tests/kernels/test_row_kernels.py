@@ -80,6 +80,14 @@ def test_group_norm(triton_device, make, rows, shape, silu, overwrite):
     assert overwrite or torch.equal(x, before)
 
 
+def test_group_norm_keeps_a_small_spread_around_a_large_mean(triton_device):
+    drift = torch.linspace(-2, 2, 1100, device=triton_device)  # so that the chunks' means differ
+    x = 4096 + drift[:, None] + torch.tensor([-1.0, 1.0] * 64, device=triton_device)
+    exact = F.group_norm(x.double().T[None], 32, eps=1e-6)[0].T.float()
+    got = group_norm(x, x.new_ones(128), x.new_zeros(128))
+    torch.testing.assert_close(got, exact, rtol=0, atol=4096 * torch.finfo().eps)  # the mean's own rounding
+
+
 @given(
     make=makers(),
     places=st.lists(st.integers(0, 8), unique=True, max_size=5),
