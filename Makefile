@@ -38,7 +38,8 @@ EDITOR := --model Qwen/Qwen-Image-Edit-2511 --load-format dummy
 GLM := --model zai-org/GLM-Image --load-format dummy
 BAGEL := --model ByteDance-Seed/BAGEL-7B-MoT --load-format dummy
 SIZES := --size 1024 --size 1328 --size 512
-bench: $(VENV)/.flash
+OTHERS := --also zai-org/GLM-Image --also ByteDance-Seed/BAGEL-7B-MoT
+bench: $(VENV)/.flash $(VENV)/.bench
 	$(BENCH) model $(QWEN) $(SIZES) --json bench-qwen.json
 	$(BENCH) model $(EDITOR) --repeats 1 --peer-steps 5 --no-new-shapes --json bench-qwen-edit.json
 	$(BENCH) model $(GLM) --no-new-shapes --json bench-glm.json
@@ -46,8 +47,8 @@ bench: $(VENV)/.flash
 	$(BENCH) model $(BAGEL) --no-new-shapes --json bench-bagel.json
 	$(BENCH) model $(BAGEL) --size 512 --steps 20 --no-new-shapes --json bench-bagel-512.json
 	$(BENCH) model $(BAGEL) --sources 1 --repeats 1 --no-new-shapes --json bench-bagel-edit.json
-	$(BENCH) kernels $(QWEN) $(SIZES) --json bench-kernels.json
-	$(BENCH) kernels $(GLM) --seconds 0.2 --json bench-kernels-glm.json
+	$(BENCH) kernels $(QWEN) $(SIZES) $(OTHERS) --json bench-kernels.json
+	$(BENCH) roofline bench-kernels.json bench-roofline.webp
 	$(BENCH) parity $(QWEN) --size 512 --json bench-parity-qwen.json
 	$(BENCH) parity $(EDITOR) --size 512 --json bench-parity-qwen-edit.json
 	$(BENCH) parity $(GLM) --size 512 --json bench-parity-glm.json
@@ -62,6 +63,6 @@ $(VENV)/.core: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.flash: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.bench $(VENV)/.dev $(VENV)/.flash: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,10 +17,10 @@ from omni_rt.options import EngineOptions
 from omni_rt.plan import Plan
 
 from .families import family_of
-from .families.base import DiffusersFamily
+from .families.base import DiffusersFamily, Family
 from .report import Report
 from .timing import free
-from .workload import noise_pictures
+from .workload import GuidedStep, noise_pictures
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -36,6 +37,13 @@ def _parse_size(text: str) -> dict[str, int]:
     if not (found := re.fullmatch(r"(\d+)(?:x(\d+))?", text)):
         raise RequestError(f"size must be like 1024 or 832x1056, not {text!r}")
     return {"width": int(found[1]), "height": int(found[2] or found[1])}
+
+
+def _steps(family: Family, sizes: list[str] | None, sources: int | None) -> list[GuidedStep]:
+    sources = family.model.source_counts[0] if sources is None else sources
+    asked = {"prompt": "", "image": noise_pictures((1024, 1024), sources)}
+    requests = [family.model.resolve(asked | size)[0] for size in list(map(_parse_size, sizes or [])) or [{}]]
+    return [family.step((request.width, request.height), sources) for request in requests]
 
 
 class Setup:
@@ -56,12 +64,7 @@ class Setup:
         if plan.layout.ranks > 1 and command not in ("model", "parity"):
             raise RequestError(f"`{command}` measures one device, so it takes no parallel sizes")
         self.family, self.options = family_of(plan.model), {"model": model, **options}
-        sources = plan.model.source_counts[0] if sources is None else sources
-        asked = {"prompt": "", "image": noise_pictures((1024, 1024), sources)}
-        requests = [
-            plan.model.resolve(asked | size)[0] for size in list(map(_parse_size, sizes or [])) or [{}]
-        ]
-        self.steps = [self.family.step((request.width, request.height), sources) for request in requests]
+        self.steps = _steps(self.family, sizes, sources)
         device = plan.devices[0]
         self.context = Context(platform_of(device), plan.dtype, plan.choose_attention(device))
         self.report = Report(json or Path(f"bench-{command}.json"), self.context.platform)
@@ -79,22 +82,37 @@ def default(invocation: typer.Context) -> None:
 def kernels_command(
     model: ModelName = "demo",
     sizes: Sizes = None,
-    seconds: Annotated[float, typer.Option(help="How long to run each measurement.", min=0)] = 0.5,
+    also: Annotated[
+        list[str] | None, typer.Option(help="Another model, at its default size; may be repeated.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="How long to run each measurement.", min=0)] = 0.05,
+    compiled: Annotated[bool, typer.Option(help="Also time each reference under torch.compile.")] = True,
     json: JsonPath = None,
     **options: Any,
 ) -> None:
-    """Each kernel at the model's shapes, beside plain torch and the device's ceilings."""
+    """Each op at the model's shapes, beside torch, Liger-Kernel and the device's ceilings."""
     from . import kernels
 
     setup = Setup("kernels", model, sizes, json, options)
+    workloads = [(setup.family.model, setup.steps)]
+    for name in also or []:
+        family = family_of(Plan.make(name, options).model)
+        workloads.append((family.model, _steps(family, None, None)))
     with setup.context.platform.activated():
-        kernels.run(
-            setup.steps,
-            getattr(setup.family.model, "language_config", None),
-            setup.context,
-            seconds,
-            setup.report,
-        )
+        kernels.run(workloads, setup.context, seconds, compiled, setup.report)
+
+
+@app.command("roofline")
+def roofline_command(
+    results: Annotated[Path, typer.Argument(help="The JSON of `kernels`.", exists=True, dir_okay=False)],
+    picture: Annotated[Path, typer.Argument(help="An .svg, .png or .webp to write.")],
+) -> None:
+    """Draw the ops under the device's ceilings."""
+    if not find_spec("matplotlib"):
+        raise RequestError("`roofline` needs matplotlib, which the `bench` extra installs")
+    from . import roofline
+
+    roofline.draw(results, picture)
 
 
 @app.command("model")

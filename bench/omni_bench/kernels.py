@@ -1,137 +1,100 @@
-"""Each kernel at a model's shapes, beside its torch reference and the device's ceiling."""
+"""Each op at the models' shapes, beside its peers and the device's ceilings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-import omni_kernels
 from omni_kernels.samples import Sample
 from omni_models.context import Context
-from omni_models.tokens.language_model import LanguageConfig
 
+from .kernel_cases import Case, cases_of
+from .kernel_peers import in_liger, in_torch, why_no_liger
 from .report import Report, Row
-from .timing import seconds_per_kernel
-from .workload import GuidedStep, attention_rates, copy_rate, language_shapes, linear_rate, random_rows
+from .timing import Call, replayed, seconds_in_turns
+from .workload import COPIED_BYTES, GuidedStep, attention_rates, copy_rate, linear_rate
 
-TENSOR_SETS = 4
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-class Case(NamedTuple):
-    op: str
-    shape: str
-    elements_moved: int
-    arguments: Callable[[], Arguments]
+CEILINGS, OPS, ATTENTION = "Ceilings", "Ops (µs)", "Attention over both branches (TFLOP/s)"
+MOST_SETS = 32
+HOT = 5  # attention and the ceilings run this much longer, so that the card reaches its power limit
 
 
-def _memory_bound_cases(step: GuidedStep, context: Context) -> Iterator[Case]:
-    new, rows, width = partial(random_rows, context), step.image_rows, step.width
-    heads, _, dim = step.heads
-    yield Case(
-        "modulated_norm",
-        f"{rows} x {width}",
-        4 * rows * width,
-        lambda: (
-            (new(rows, width), new(width), new(width)),
-            {"update": new(rows, width), "gate": new(width)},
-        ),
-    )
-    places = torch.arange(rows, device=context.device).roll(64)
-    yield Case(
-        "qk_norm_rope",
-        f"{rows} x 3 x {heads} x {dim}",
-        6 * rows * width,
-        lambda: (
-            (*new(rows, 3, heads, dim).unbind(1), new(rows, dim // 2, 2).float()),
-            {
-                "q_to": (new(rows, heads, dim), places),
-                "kv_to": (new(rows, 2, heads, dim), places),
-                "norm": omni_kernels.HeadNorm("rms", new(dim), new(dim)),
-            },
-        ),
-    )
-    pixels, channels = prod(step.size), 96  # Qwen-Image's autoencoder, at its last level
-    yield Case(
-        "rms_norm",
-        f"{pixels} x {channels}",
-        2 * pixels * channels,
-        lambda: ((new(pixels, channels), new(channels)), {"silu": True}),
-    )
+def contenders(case: Case, context: Context, compiled: bool) -> dict[str, list[Call]]:
+    """A call on each of several sets of tensors, so that none finds its own in the cache."""
+    count = min(max(int(2 * COPIED_BYTES / case.elements_moved / context.dtype.itemsize), 2), MOST_SETS)
+    sets = [Sample(case.op, case.shape, *case.arguments()) for _ in range(count)]
+    calls: dict[str, list[Call]] = {
+        "ours": [partial(each.function, *each.arguments, **each.options) for each in sets],
+        "eager": [in_torch(each, compiled=False) for each in sets],
+    }
+    if compiled:
+        torch.compiler.reset()  # each shape gets code of its own, which is the peer's best case
+        calls["compiled"] = [in_torch(each, compiled=True) for each in sets]
+    if not why_no_liger(case.op, context.platform):
+        calls["liger"] = list(map(in_liger, sets))
+    return calls
 
 
-def _map_case(step: GuidedStep, context: Context) -> Case:
-    """It reads the map three times: for the mean, for the variance and for the result."""
-    new, pixels, channels = partial(random_rows, context), prod(step.size), 128
-    return Case(
-        "group_norm",
-        f"{pixels} x {channels}",
-        4 * pixels * channels,
-        lambda: ((new(pixels, channels), new(channels), new(channels)), {"silu": True}),
-    )
-
-
-def _decoding_cases(config: LanguageConfig, context: Context) -> Iterator[Case]:
-    """A layer's four products, with all that is folded into each."""
-    new = partial(random_rows, context)
-
-    def arguments(rows: int, outputs: int, inputs: int, normed: bool, gated: bool) -> Arguments:
-        folded = (
-            {"norm": new(inputs), "update": new(rows, inputs), "update_weight": new(inputs)} if normed else {}
-        )
-        return (new(rows, inputs), new(outputs, inputs) / 50), {**folded, "gated": gated}
-
-    folds = [(True, False), (False, False), (True, True), (False, False)]
-    products = [(*shape, *fold) for shape, fold in zip(language_shapes(config), folds, strict=True)]
-    for rows in (1, 16):
-        for product in products:
-            shape = "{} x {} x {}".format(rows, *product[:2])
-            yield Case("fused_linear", shape, prod(product[:2]), partial(arguments, rows, *product))
-
-
-def _measure(case: Case, context: Context, ceiling: float, duration: float) -> Row:
-    sets = [Sample(case.op, case.shape, *case.arguments()) for _ in range(TENSOR_SETS)]
-    ours, reference = (
-        seconds_per_kernel(
-            [partial(function, *s.arguments, **s.options) for s in sets], context.platform, duration
-        )
-        for function in (sets[0].function, sets[0].reference)
-    )
-    rate = case.elements_moved * context.dtype.itemsize / ours
+def _measure(case: Case, context: Context, ceilings: Row, duration: float, compiled: bool) -> Row:
+    calls, platform = contenders(case, context, compiled), context.platform
+    platform.release_memory()
+    works = {name: replayed(own, platform) for name, own in calls.items()}
+    times = {
+        name: seconds / len(calls[name]) * 1e6
+        for name, seconds in seconds_in_turns(works, platform, duration).items()
+    }
+    ours, moved = times["ours"], case.elements_moved * context.dtype.itemsize
+    peak = ceilings["linear_TFLOP/s"] * (2 if case.op == "fp8_linear" else 1)
+    floor = max(moved / ceilings["copy_GB/s"] / 1e3, case.flops / peak / 1e6)
     return {
-        "op": case.op,
-        "shape": case.shape,
-        "ours_us": ours * 1e6,
-        "torch_us": reference * 1e6,
-        "GB/s": rate / 1e9,
-        "percent_of_copy": 100 * rate / ceiling,
+        **times,
+        "liger": why_no_liger(case.op, platform) or times["liger"],
+        "vs_best": min(time for name, time in times.items() if name != "ours") / ours,
+        "percent_of_roof": 100 * floor / ours,
+        "GB/s": moved / ours / 1e3,
+        "TFLOP/s": case.flops / ours / 1e6,
     }
 
 
+def _attention(step: GuidedStep, context: Context, duration: float) -> Row:
+    rates = attention_rates(step, context, duration)
+    rows = 2 * (step.heads.queries * sum(step.queries) + step.heads.keys * sum(step.keys))
+    return {
+        "heads": "{} ({}) x {}".format(*step.heads),
+        "keys": " + ".join(map(str, step.keys)),
+        "FLOP/byte": step.attention_flops / (rows * step.heads.dim * context.dtype.itemsize),
+        **{name: rate / 1e12 for name, rate in rates.items()},
+    }
+
+
+@torch.no_grad()
 def run(
-    steps: list[GuidedStep],
-    language: LanguageConfig | None,
+    workloads: list[tuple[Any, list[GuidedStep]]],
     context: Context,
     duration: float,
+    compiled: bool,
     report: Report,
 ) -> None:
-    ceiling = copy_rate(context, duration)
-    cases = [case for step in steps for case in _memory_bound_cases(step, context)]
-    cases += [_map_case(step, context) for step in steps[:1]]
-    cases += _decoding_cases(language, context) if language else []
-    rows = [_measure(case, context, ceiling, duration) for case in cases]
-    report.add("Memory-bound kernels", [*rows, {"op": "copy", "shape": "256 MiB", "GB/s": ceiling / 1e9}])
+    """`workloads` are models, each with its steps."""
+    ceilings = {
+        "copy_GB/s": copy_rate(context, HOT * duration) / 1e9,
+        "linear_TFLOP/s": linear_rate(workloads[0][1][0], context, HOT * duration) / 1e12,
+    }
+    report.add(CEILINGS, [ceilings])
+
+    def ops() -> Iterator[Row]:
+        for model, steps in workloads:
+            for case in cases_of(model, steps, context):
+                names = {"op": case.op, "model": type(model).__name__, "shape": case.shape}
+                yield names | _measure(case, context, ceilings, duration, compiled)
+
+    report.add(OPS, sorted(ops(), key=lambda row: row["op"]))
     report.add(
-        "Attention over both branches, and the block's bare matrix products (TFLOP/s)",
+        ATTENTION,
         [
-            {
-                "size": step.label,
-                "lengths": " + ".join(map(str, step.keys)),
-                **{name: rate / 1e12 for name, rate in attention_rates(step, context, duration).items()},
-                "linear": linear_rate(step, context, duration) / 1e12,
-            }
+            {"model": type(model).__name__, "size": step.label, **_attention(step, context, HOT * duration)}
+            for model, steps in workloads
             for step in steps
         ],
     )

@@ -2,9 +2,13 @@
 
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from statistics import median
 
 from omni_platforms import Platform
+
+ROUNDS = 3
+Call = Callable[[], object]
 
 
 def free(platform: Platform) -> None:
@@ -13,7 +17,7 @@ def free(platform: Platform) -> None:
     platform.release_memory()
 
 
-def seconds_per_call(work: Callable[[], object], platform: Platform, duration: float) -> float:
+def seconds_per_call(work: Call, platform: Platform, duration: float) -> float:
     """Warm up, then run for about `duration` and time the second half."""
 
     def timed(calls: int) -> float:
@@ -30,8 +34,8 @@ def seconds_per_call(work: Callable[[], object], platform: Platform, duration: f
     return timed(calls)
 
 
-def seconds_per_kernel(calls: Sequence[Callable[[], object]], platform: Platform, duration: float) -> float:
-    """Replays the calls from a graph where it can, as the model does, so the host's time does not count.
+def replayed(calls: Sequence[Call], platform: Platform) -> Call:
+    """All the calls, from a graph where it can be, as the model runs them: the host's time does not count.
 
     Give each call its own tensors, so that none finds them in the cache.
     """
@@ -39,9 +43,22 @@ def seconds_per_kernel(calls: Sequence[Callable[[], object]], platform: Platform
     def run_all() -> list[object]:
         return [call() for call in calls]
 
+    if (record := platform.recorder()) is None:
+        return run_all
+    run_all()
+    replay, outputs = record(run_all)
+    return lambda: (replay(), outputs, calls)  # a graph does not keep its tensors alive
+
+
+def seconds_per_kernel(calls: Sequence[Call], platform: Platform, duration: float) -> float:
     platform.release_memory()  # earlier graphs' pools, which a recording cannot reclaim
-    work: Callable[[], object] = run_all
-    if (record := platform.recorder()) is not None:
-        run_all()
-        work, _outputs = record(run_all)
-    return seconds_per_call(work, platform, duration) / len(calls)
+    return seconds_per_call(replayed(calls, platform), platform, duration) / len(calls)
+
+
+def seconds_in_turns(works: Mapping[str, Call], platform: Platform, duration: float) -> dict[str, float]:
+    """The median of each. They take turns, because the clock wanders more than rivals differ."""
+    rounds = [
+        {name: seconds_per_call(work, platform, duration / ROUNDS) for name, work in works.items()}
+        for _ in range(ROUNDS)
+    ]
+    return {name: median(times[name] for times in rounds) for name in works}

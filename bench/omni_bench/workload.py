@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from omni_kernels import Sequences, attention, attention_backends
 from omni_kernels.attention import BACKENDS
@@ -17,7 +18,7 @@ from omni_models.latents import Size
 from omni_models.layers.joint_attention import Heads
 from omni_models.tokens.language_model import LanguageConfig
 
-from .timing import seconds_per_call, seconds_per_kernel
+from .timing import Call, replayed, seconds_in_turns, seconds_per_kernel
 
 COPIED_BYTES = 2**28
 PROMPT_DIGITS = 59  # a digit is always one token; Qwen-Image's template makes that 64
@@ -98,20 +99,26 @@ def linear_rate(step: GuidedStep, context: Context, duration: float) -> float:
 
 
 def attention_rates(step: GuidedStep, context: Context, duration: float) -> dict[str, float]:
-    """FLOP/s of each backend that can run."""
-    heads, kv_heads, head_dim = step.heads
+    """FLOP/s of each backend that can run, and of one dense call a sequence, named for torch's kernel."""
+    (heads, kv_heads, head_dim), platform = step.heads, context.platform
+    platform.release_memory()
     q = random_rows(context, sum(step.queries), heads, head_dim)
     k, v = random_rows(context, sum(step.keys), 2, kv_heads, head_dim).unbind(1)
-    sequences, rates = [Sequences.of(lengths, context.device) for lengths in (step.queries, step.keys)], {}
+    sequences, works = [Sequences.of(lengths, context.device) for lengths in (step.queries, step.keys)], {}
     for name, why_not in attention_backends(context.device, context.dtype, head_dim).items():
         if why_not is None:
-            call = partial(attention, q, k, v, *sequences, backend=name)
-            if BACKENDS[name].RECORDABLE:
-                seconds = seconds_per_kernel([call] * 4, context.platform, duration)
-            else:
-                seconds = seconds_per_call(call, context.platform, duration)
-            rates[name] = step.attention_flops / seconds
-    return rates
+            call: Call = partial(attention, q, k, v, *sequences, backend=name)
+            works[name] = replayed([call], platform) if BACKENDS[name].RECORDABLE else call
+    sides = zip((q, k, v), (step.queries, step.keys, step.keys), strict=True)
+    dense = [*zip(*(x[None].transpose(1, 2).split(lengths, 2) for x, lengths in sides), strict=True)]
+    grouped = heads != kv_heads
+    kernel = SDPBackend(torch._fused_sdp_choice(*dense[0], enable_gqa=grouped)).name.lower()
+    calls = [partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=grouped) for q, k, v in dense]
+    works[f"dense {kernel}"] = replayed(calls, platform)
+    return {
+        name: step.attention_flops / seconds
+        for name, seconds in seconds_in_turns(works, platform, duration).items()
+    }
 
 
 def floor_seconds(step: GuidedStep, context: Context, duration: float) -> float:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -11,6 +12,7 @@ from omni_bench import cli, quality
 from omni_bench.families import family_of
 from omni_bench.families.qwen_image import QwenFamily
 from omni_bench.workload import noise_pictures
+from omni_kernels.samples import samples
 from omni_models.registry import open_model
 
 
@@ -37,16 +39,20 @@ def test_model(bench):
     assert step["vs_eager"] == pytest.approx(step["eager_ms"] / step["ours_ms"])
 
 
-def test_kernels(bench):
-    memory_bound, (rates,) = bench("kernels", "--size", 32, "--seconds", 0)
-    assert [row["op"] for row in memory_bound] == [
-        "modulated_norm",
-        "qk_norm_rope",
-        "rms_norm",
-        "group_norm",
-        "copy",
-    ]
-    assert rates["lengths"] == "68 + 10" and rates["sdpa"] > 0
+def test_kernels_times_every_op_and_is_drawn(bench, tiny_glm, tmp_path, monkeypatch):
+    monkeypatch.setattr("omni_bench.kernels.MOST_SETS", 1)
+    steps = cli._steps
+    monkeypatch.setattr(cli, "_steps", lambda family, _, sources: steps(family, ["32"], sources))
+    others = ("--also", tiny_glm, "--also", CHECKPOINT)
+    _, rows, (rates, *_) = bench("kernels", *others, "--seconds", 0, "--no-compiled")
+    assert {row["op"] for row in rows} == {sample.op for sample in samples(torch.bfloat16, 4)} - {"attention"}
+    assert all(row["vs_best"] == pytest.approx(row["eager"] / row["ours"]) for row in rows)
+    assert {row["liger"] for row in rows} <= {"no such op", "not installed", "no Triton"}
+    assert rates["keys"] == "68 + 10" and rates["sdpa"] > 0
+
+    pytest.importorskip("matplotlib")
+    CliRunner().invoke(cli.app, ["roofline", str(tmp_path / "out.json"), str(tmp_path / "out.svg")])
+    assert "swiglu" in (tmp_path / "out.svg").read_text()
 
 
 def test_parity_passes_and_can_fail(bench, monkeypatch):
@@ -95,7 +101,6 @@ def test_glm_image(bench, tiny_glm):
     assert token["ours_ms"] == pytest.approx(1e3 * sum(request["prior_s"] for request in requests) / 12)
     assert step["size"] == "64x96" and step["eager_ms"] > 0
     assert [row["passed"] for table in bench("parity", *edit, model=tiny_glm) for row in table] == [True] * 5
-    assert bench("kernels", "--size", 32, "--seconds", 0, model=tiny_glm)[0][4]["shape"] == "1 x 256 x 128"
 
 
 def test_a_qwen_editor(bench, tiny_editors, monkeypatch):
