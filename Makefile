@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long lint test-gpu test-sanitizer test-faults bench
+.PHONY: demo test test-long lint test-gpu test-sanitizer test-faults test-load test-ui test-ray bench
 
 demo: $(VENV)/.core
 	$(BIN)/omni-rt generate "a red circle on a blue background" --seed 1 -o demo.png
@@ -30,6 +30,18 @@ test-sanitizer: $(VENV)/.dev
 
 test-faults: $(VENV)/.dev
 	$(BIN)/python tests/kernels/plant_faults.py
+
+# 1,000 mixed requests to a server on the CPU. Writes docs/results/serve-load.json.
+test-load: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/serving/slow_load.py
+
+# Needs `chromium` on the PATH. Writes docs/playground.webp.
+test-ui: $(VENV)/.dev $(VENV)/.dev-ui
+	$(BIN)/pytest -q tests/serving/slow_playground.py
+
+# In a network of its own, since Ray cannot be told to listen on loopback only.
+test-ray: $(VENV)/.dev $(VENV)/.ray
+	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -qs tests/serving/slow_replicas.py'
 
 # The figures in docs/benchmarks.md. Needs an 80 GB GPU, and 40 GB of disk for `load`.
 BENCH := $(BIN)/python -m omni_rt.bench
@@ -63,6 +75,6 @@ $(VENV)/.core: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.bench $(VENV)/.dev $(VENV)/.flash: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.bench $(VENV)/.dev $(VENV)/.dev-ui $(VENV)/.flash $(VENV)/.ray: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

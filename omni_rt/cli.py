@@ -4,13 +4,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich import progress as bars
 
-from omni_models.errors import RequestError
+from omni_models.errors import EngineError, RequestError
 
 from . import shortcut
 from .config_file import read_config
@@ -19,6 +20,8 @@ from .launch import joins_launched_ranks
 from .options import EngineOptions, RequestOptions, check_request, split_options
 from .picture_files import check_output, save
 from .results import Progress
+from .server.flags import HostingOptions, ServerOptions, VllmOmniOptions
+from .server.settings import Settings
 
 app = typer.Typer(
     help="A small, fast runtime for unified image models.",
@@ -26,6 +29,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+Config = Annotated[Path | None, typer.Option(help="A YAML file of options. A flag beats the file.")]
+Served = Annotated[str | None, typer.Argument(help="A hub id, a folder, or 'demo' (the default).")]
 
 
 @contextmanager
@@ -60,9 +66,7 @@ def generate(
     file: Annotated[
         Path | None, typer.Option("--file", "-o", help="A .png, .jpg or .webp. Default: a new omni-rt-N.png.")
     ] = None,
-    config: Annotated[
-        Path | None, typer.Option(help="A YAML file of options. A flag beats the file.")
-    ] = None,
+    config: Config = None,
     **flags: Any,
 ) -> None:
     """Make or edit pictures, or answer in text."""
@@ -102,6 +106,38 @@ def generate(
             )
         stages = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in result.stage_durations.items())
         messages.print(f"seed {result.seed}; {stages}; peak memory {result.peak_memory_mb / 1024:.1f} GiB")
+
+
+def _require(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise EngineError(f"{missing[0]} is missing; install the `{extra}` extra: pip install '.[{extra}]'")
+
+
+def _settings(config: Path | None, flags: dict[str, Any]) -> Settings:
+    options = {} if config is None else read_config(config, flags)
+    return Settings.read(options | {name: value for name, value in flags.items() if value is not None})
+
+
+@app.command()
+@with_flags(server=ServerOptions, engine=EngineOptions, other_spellings=VllmOmniOptions)
+def serve(model: Served = None, config: Config = None, **flags: Any) -> None:
+    """Answer OpenAI's image and chat requests over HTTP."""
+    _require("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client")
+    settings = _settings(config, flags | {"model": model})
+    from .server import process
+
+    process.serve(settings)
+
+
+@app.command()
+@with_flags(server=HostingOptions, engine=EngineOptions)
+def ui(model: Served = None, config: Config = None, **flags: Any) -> None:
+    """Try a model in the browser."""
+    _require("ui", "gradio")
+    settings = _settings(config, flags | {"model": model})
+    from . import playground
+
+    playground.serve(settings)
 
 
 Device = Annotated[str | None, typer.Option(help="Such as 'cpu' or 'cuda:1'. Default: the best.")]

@@ -1,6 +1,7 @@
 """`--config FILE`: options from YAML, as people save it."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,10 @@ for _kind, _pattern in {
 PlainLoader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """Options, and perhaps `model` and `file`, under their Python names."""
+def read_config(
+    path: Path, known: Iterable[str] = ("model", "file", *Options.__annotations__)
+) -> dict[str, Any]:
+    """Those of the `known` options that it sets, under their Python names."""
     try:
         content = path.read_bytes()  # given bytes, PyYAML finds the encoding and skips a BOM
         tree, values = yaml.compose(content, PlainLoader), yaml.load(content, PlainLoader)
@@ -46,7 +49,7 @@ def read_config(path: Path) -> dict[str, Any]:
     names = [_python_name(key.value) for key, _ in tree.value]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise RequestError(f"{path} sets {repeated[0]} more than once")
-    refuse_unknown(names, ["model", "file", *Options.__annotations__], f"key in {path}:")
+    refuse_unknown(names, known, f"key in {path}:")
     return {name: value for name, value in _python_names(values).items() if value is not None}
 
 

@@ -40,7 +40,7 @@ def _parameter(name: str, hint: Any, panel: str) -> inspect.Parameter:
         rich_help_panel=panel,
         **({"parser": _parse_mapping, "metavar": "YAML"} if kind is dict else {}),  # type: ignore[arg-type]
     )
-    flag_type = {int: int, float: float, Sequence: list[str]}.get(kind, str)
+    flag_type = {bool: bool, int: int, float: float, Sequence: list[str]}.get(kind, str)
     annotation = Annotated[flag_type | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
@@ -51,7 +51,7 @@ def with_flags(**panels: type) -> Callable[[Callable[..., None]], Callable[..., 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
         added = [
-            _parameter(name, hint, panel.capitalize())
+            _parameter(name, hint, panel.replace("_", " ").capitalize())
             for panel, options in panels.items()
             for name, hint in get_type_hints(options, include_extras=True).items()
         ]

@@ -64,6 +64,15 @@ def load(source: object) -> Image.Image:
     return source
 
 
+def count_pixels(data: bytes) -> int:
+    """From the header alone. 0 for a file that `load` will refuse."""
+    try:
+        header, _ = _open(data)
+    except Exception:  # Pillow raises a dozen kinds on damaged files
+        return 0
+    return header.width * header.height
+
+
 def _read_file(location: str) -> bytes:
     if re.match(r"data:|[a-z][a-z0-9+.-]+:/", location, re.IGNORECASE):
         raise ValueError("URLs are not fetched; give a file's path, or its bytes")

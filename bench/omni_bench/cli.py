@@ -4,7 +4,7 @@ import re
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -251,6 +251,39 @@ def projection_command(
             link_gb_s=link_gb_s,
             latency_us=latency_us,
         )
+
+
+@app.command("serve")
+def serve_command(
+    base_url: Annotated[str, typer.Option(help="Of this server, or of vLLM-Omni.")] = "http://127.0.0.1:8000",
+    route: Annotated[Literal["images", "chat"], typer.Option()] = "images",
+    requests: Annotated[int, typer.Option(help="Timed requests at each load.", min=1)] = 16,
+    concurrency: Annotated[
+        list[int] | None, typer.Option(help="Clients that each wait for a reply; may be repeated.", min=1)
+    ] = None,
+    rate: Annotated[
+        list[float] | None, typer.Option(help="Or random arrivals a second; may be repeated.", min=0.001)
+    ] = None,
+    warm_ups: Annotated[int, typer.Option(help="Untimed requests first.", min=0)] = 1,
+    size: Annotated[str | None, typer.Option(help="1024, or 832x1056. Default: the server's.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Denoising steps. Default: the server's.", min=1)] = None,
+    image: Annotated[Path | None, typer.Option(help="A picture to send with each chat request.")] = None,
+    extra_body: Annotated[str, typer.Option(help="More fields for each request, as JSON.")] = "{}",
+    api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY")] = None,
+    json: JsonPath = None,
+) -> None:
+    """Load a running server. Exits with 1 if any request fails."""
+    from . import serve
+    from .serve_client import Client, parse_fields
+
+    fields = (_parse_size(size) if size else {}) | ({"num_inference_steps": steps} if steps else {})
+    client = Client(base_url, api_key, route, fields | parse_fields(extra_body), image)
+    loads: list[dict[str, Any]] = [
+        *({"concurrency": n} for n in concurrency or ([] if rate else [1])),
+        *({"rate": r} for r in rate or []),
+    ]
+    if not serve.run(client, loads, requests, warm_ups, json or Path("bench-serve.json")):
+        raise typer.Exit(1)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""An engine behind HTTP. It imports nothing, since the command line reads its flags without the extras."""

@@ -1,0 +1,69 @@
+"""The routes."""
+
+import secrets
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from . import schema
+from .chat import Chat
+from .errors import error_body
+from .exchange import Exchange
+from .images import Images
+from .metrics import Metrics
+from .replies import Json
+from .service import Service
+
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+def build_app(service: Service) -> FastAPI:
+    settings, counts, created = service.settings, Metrics(service), int(time.time())
+
+    async def check_key(bearer: Bearer) -> None:
+        given = bearer.credentials if bearer else ""
+        if settings.api_key and not secrets.compare_digest(given.encode(), settings.api_key.encode()):
+            raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+
+    app = FastAPI(title="omni_rt", version="1", redoc_url=None)
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
+
+    @app.exception_handler(HTTPException)
+    async def refuse(_: Request, error: HTTPException) -> Response:
+        return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
+
+    @v1.post("/images/generations", openapi_extra=schema.GENERATIONS)
+    async def draw() -> Response:
+        return Exchange(Images(edits=False), service, counts)
+
+    @v1.post("/images/edits", openapi_extra=schema.EDITS)
+    async def edit() -> Response:
+        return Exchange(Images(edits=True), service, counts)
+
+    @v1.post("/chat/completions", openapi_extra=schema.CHAT)
+    async def chat() -> Response:
+        return Exchange(Chat(settings.name), service, counts)
+
+    @v1.get("/models")
+    async def models() -> Json:
+        card = {"id": settings.name, "object": "model", "created": created, "owned_by": "omni_rt"}
+        return {"object": "list", "data": [card | {"root": settings.model}]}
+
+    @app.get("/health")
+    async def health() -> Response:
+        """503 until the model is warm, and once the engine has stopped."""
+        if service.healthy:
+            return JSONResponse({"status": "healthy"})
+        return JSONResponse({"status": "unhealthy"}, 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(counts.registry), media_type=CONTENT_TYPE_LATEST)
+
+    app.include_router(v1)
+    return app

@@ -1,0 +1,38 @@
+"""What `omni-rt serve` and `omni-rt ui` take beside the engine's options."""
+
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+
+@with_config(ConfigDict(strict=True))
+class HostingOptions(TypedDict, total=False):
+    host: Annotated[str | None, Field(min_length=1, description="Default: 127.0.0.1, this machine only.")]
+    port: Annotated[int | None, Field(ge=0, lt=2**16, description="Default: 8000, or 7860 for `ui`.")]
+    default_sampling_params: Annotated[
+        dict[str, Any] | None,
+        Field(description="What requests leave unset, such as {num_inference_steps: 30}."),
+    ]
+
+
+@with_config(ConfigDict(strict=True))
+class ServerOptions(HostingOptions, total=False):
+    api_key: Annotated[str | None, Field(min_length=1, description="The bearer key that /v1 asks for.")]
+    served_model_name: Annotated[str | None, Field(min_length=1, description="Default: MODEL.")]
+    lora_dir: Annotated[str | None, Field(description="A folder of the adapters that requests may name.")]
+
+
+@with_config(ConfigDict(strict=True))
+class VllmOmniOptions(TypedDict, total=False):
+    usp: Annotated[int | None, Field(description="--ulysses-degree.")]
+    diffusion_attention_backend: Annotated[
+        str | None, Field(description="--attention-backend; also takes FLASH_ATTN and TORCH_SDPA.")
+    ]
+    cache_backend: Annotated[str | None, Field(description="'tea_cache' sets a default cache_threshold.")]
+    cache_config: Annotated[dict[str, Any] | None, Field(description="Its value: {rel_l1_thresh: 0.2}.")]
+    lora_path: Annotated[str | None, Field(description="An adapter for requests that name none.")]
+    lora_scale: Annotated[float | None, Field(description="Its scale. Default: 1.")]
+    omni: Annotated[bool | None, Field(description="Always so.")]
+    step_execution: Annotated[bool | None, Field(description="Always so.")]
+    enable_diffusion_pipeline_profiler: Annotated[bool | None, Field(description="Always so.")]

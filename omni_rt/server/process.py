@@ -1,0 +1,47 @@
+"""The life of `omni-rt serve`: listen, load, serve, and on a signal finish what was accepted."""
+
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+
+import uvicorn
+
+from ..flags import messages
+from .app import build_app
+from .service import Service
+from .settings import Settings
+
+DEFAULT_PORT = 8000
+LAST_REPLIES_SECONDS = 2
+
+
+def _listen(settings: Settings) -> tuple[socket.socket, str]:
+    """The socket, and its URL."""
+    host, port = settings.host, DEFAULT_PORT if settings.port is None else settings.port
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    # asyncio sets this only on sockets of its own making; without it small replies wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+def serve(settings: Settings) -> None:
+    """HTTP gets its own thread, so that /health answers during the load and a signal can interrupt it."""
+    listener, url = _listen(settings)
+    service = Service(settings)
+    server = uvicorn.Server(uvicorn.Config(build_app(service), ws="none", lifespan="off"))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ThreadPoolExecutor(1, "omni_rt http") as thread:
+        serving = thread.submit(server.run, [listener])
+        try:
+            with suppress(KeyboardInterrupt):
+                messages.print(f"loading {settings.model}; listening at {url}")
+                messages.print(f"{settings.name} is ready at {url}, after {service.start()}")
+                serving.result()
+            server.should_exit = True
+            serving.result()
+        finally:  # after a second signal or a failed load, whatever is left gets a 503
+            server.should_exit = True
+            service.close()
+            wait([serving], LAST_REPLIES_SECONDS)
+            server.force_exit = True

@@ -1,0 +1,150 @@
+"""A warm engine with an operator's defaults: what the HTTP routes and the playground share."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from PIL import Image
+
+from omni_models.errors import EngineError, RequestError
+
+from ..engine import Engine
+from ..launch import launched_ranks
+from ..options import check_request
+from ..picture_decoding import count_pixels
+from ..policy import Load, cost_of
+from ..results import Progress, Result
+from ..scheduler import QueueFull
+from .run import Run
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from omni_models.request import Request
+
+MOST_REQUEST_PIXELS = 64_000_000
+MOST_HELD_PIXELS = 1_000_000_000  # of all unfinished requests: 4 GB
+READERS = 4
+WARM_UP_STEPS = 4
+
+
+class Unavailable(EngineError):
+    """The engine has not started yet, or has stopped."""
+
+
+def _queue(
+    engine: Engine, request: "Request", on_progress: Callable[[Progress], None] | None = None
+) -> Future[Result]:
+    """The end of `Engine.submit`, whose beginning would turn a reply's notes into warnings."""
+    memory = engine._model.workspace(request, engine._dtype).total
+    return engine._scheduler.submit(request, on_progress, cost_of(request), memory)
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        """Refuses bad settings now, before the minutes that `start` may take."""
+        self._made = time.perf_counter()
+        from ..plan import Plan
+
+        if launched_ranks() > 1:
+            raise RequestError("start the server without torchrun: it starts its own workers")
+        self._plan = Plan.make(settings.model, settings.engine_options)
+        self.settings, self.model = settings, self._plan.model
+        self._engine: Engine | None = None
+        self._readers = ThreadPoolExecutor(READERS, "omni_rt reader")
+        self._held_pixels: dict[object, int] = {}
+        self._check_defaults()
+
+    def start(self) -> str:
+        """Load and warm up. Says how long each took."""
+        engine = Engine._from_plan(self._plan)
+        loaded = time.perf_counter()
+        try:
+            for output in self.model.outputs:
+                length = "max_tokens" if output == "text" else "num_inference_steps"
+                _queue(engine, self.plain_request(output=output, **{length: WARM_UP_STEPS})).result()
+        except BaseException:
+            engine.close()
+            raise
+        self._engine = engine
+        return f"{loaded - self._made:.1f} s to load and {time.perf_counter() - loaded:.1f} s to warm up"
+
+    def plain_request(self, **options: Any) -> "Request":
+        sources = [Image.new("RGB", (512, 512))] * self.model.source_counts[0]
+        return self._resolve({"prompt": "a picture", "image": sources, **options})[0]
+
+    def _check_defaults(self) -> None:
+        """Each has to be valid, and to act on some kind of request."""
+        try:
+            check_request("", self.settings.defaults)
+            self.plain_request()
+            requests = [self.plain_request(output=output) for output in self.model.outputs]
+            for name, value in self.settings.defaults.items():
+                if all(getattr(request, name) is None for request in requests):
+                    self.plain_request(**{name: value})  # says why
+        except RequestError as error:
+            raise RequestError(f"default_sampling_params: {error}") from None
+
+    @property
+    def healthy(self) -> bool:
+        return self._engine is not None and not self._engine.closed
+
+    def load(self) -> Load:
+        return Load(0, 0) if self._engine is None else self._engine._scheduler.load()
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.close()
+
+    def _resolve(self, asked: Mapping[str, Any]) -> tuple["Request", list[str]]:
+        options = self._with_defaults(asked)
+        if "prompt" not in options:
+            raise RequestError("prompt is missing")
+        return self.model.resolve(check_request(options.pop("prompt"), options))
+
+    def _with_defaults(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """Only those that would act, since the engine refuses the others."""
+        from omni_models.request import TOKEN_OPTIONS
+
+        defaults = self.settings.defaults
+        if asked.get("output", defaults.get("output")) == "text":
+            kept = {name: defaults[name] for name in (*TOKEN_OPTIONS, "seed", "output") if name in defaults}
+            # Chat clients send `n: 1` with every request.
+            return kept | {name: x for name, x in asked.items() if (name, x) != ("num_images_per_prompt", 1)}
+        extra_args = defaults.get("extra_args", {}) | asked.get("extra_args", {})
+        options = {**defaults, **asked, "extra_args": extra_args}
+        idle = set(TOKEN_OPTIONS) - self.model.token_defaults(options).keys()
+        if asked.get("image"):
+            idle |= {"height", "width"}
+        if isinstance(scale := asked.get("guidance_scale"), int | float) and scale <= 1:
+            idle.add("negative_prompt")
+        return {name: value for name, value in options.items() if name in asked or name not in idle}
+
+    async def submit(self, asked: Mapping[str, Any], previews: int | None = None) -> Run:
+        run = Run(previews)
+        try:
+            await asyncio.wrap_future(self._readers.submit(self._admit, asked, run))
+        except BaseException:
+            run.cancel()
+            raise
+        return run
+
+    def _admit(self, asked: Mapping[str, Any], run: Run) -> None:
+        if self._engine is None or self._engine.closed:
+            raise Unavailable(
+                "the model is still loading" if self._engine is None else "the engine has stopped"
+            )
+        files = [*asked.get("image", ()), asked.get("mask_image")]
+        pixels = sum(count_pixels(file) for file in files if isinstance(file, bytes))
+        if pixels > MOST_REQUEST_PIXELS:
+            raise RequestError(
+                f"image is past the limit of {MOST_REQUEST_PIXELS // 10**6} megapixels in all, mask included"
+            )
+        if pixels + sum(self._held_pixels.copy().values()) > MOST_HELD_PIXELS:
+            raise QueueFull("the pictures of the requests that are waiting fill the memory kept for them")
+        run.request, run.notes = self._resolve(asked)
+        future = _queue(self._engine, run.request, run.on_progress)
+        self._held_pixels[future] = pixels
+        future.add_done_callback(self._held_pixels.pop)
+        run.follow(future)

@@ -1,0 +1,88 @@
+"""A server's options, from flags, a config file or Ray Serve, checked and under one name each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omni_models.errors import RequestError
+from omni_models.validation import refuse_unknown, validate
+
+from ..options import EngineOptions, RequestOptions, check_engine_options
+from .fields import Fields
+from .flags import ServerOptions, VllmOmniOptions
+
+VLLM_BACKENDS = {"FLASH_ATTN": "flash-attn", "TORCH_SDPA": "sdpa"}
+USUAL_CACHE_THRESHOLD = 0.2
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    name: str
+    engine_options: dict[str, Any]
+    defaults: dict[str, Any]  # request options
+    host: str
+    port: int | None
+    api_key: str | None
+    lora_dir: Path | None
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "Settings":
+        kinds = (ServerOptions, VllmOmniOptions, EngineOptions)
+        refuse_unknown(given, ["model", *(name for kind in kinds for name in kind.__annotations__)], "option")
+        own, theirs = (
+            validate(ServerOptions, given, RequestError),
+            validate(VllmOmniOptions, given, RequestError),
+        )
+        lora_dir = Path(folder).expanduser().absolute() if (folder := own.get("lora_dir")) else None
+        if lora_dir is not None and not lora_dir.is_dir():
+            raise RequestError(f"lora_dir {lora_dir} is not a folder")
+        engine = {name: value for name, value in given.items() if name in EngineOptions.__annotations__}
+        defaults = _read_defaults(own.get("default_sampling_params") or {}, lora_dir)
+        for name, value in _in_our_names(theirs).items():
+            options = engine if name in EngineOptions.__annotations__ else defaults
+            if options.setdefault(name, value) != value:
+                raise RequestError(f"{name} is set twice: to {options[name]!r} and to {value!r}")
+        model = str(given.get("model", "demo"))
+        return cls(
+            model,
+            own.get("served_model_name") or model,
+            check_engine_options(engine),
+            defaults,
+            own.get("host") or "127.0.0.1",
+            own.get("port"),
+            own.get("api_key"),
+            lora_dir,
+        )
+
+
+def _read_defaults(given: dict[str, Any], lora_dir: Path | None) -> dict[str, Any]:
+    if given and all(map(str.isdigit, given)):  # vLLM-Omni's form, an object for each stage
+        given = {"sampling_params_list": list(given.values())}
+    fields = Fields(lora_dir)
+    fields.read(given)
+    settable = RequestOptions.__annotations__.keys() - {"image", "mask_image"}
+    if others := fields.reply.keys() | fields.options.keys() - settable:
+        raise RequestError(f"default_sampling_params cannot set {', '.join(sorted(others))}")
+    return fields.options
+
+
+def _in_our_names(theirs: Mapping[str, Any]) -> dict[str, Any]:
+    backend = theirs.get("diffusion_attention_backend")
+    ours = {
+        "ulysses_degree": theirs.get("usp"),
+        "attention_backend": VLLM_BACKENDS.get(backend or "", backend),
+    }
+    cache, config = theirs.get("cache_backend", "none"), theirs.get("cache_config", {})
+    refuse_unknown([cache], ["none", "tea_cache"], "cache_backend")
+    refuse_unknown(config, ["rel_l1_thresh"], "cache_config key")
+    if cache == "tea_cache":
+        ours["cache_threshold"] = config.get("rel_l1_thresh", USUAL_CACHE_THRESHOLD)
+    elif config:
+        raise RequestError("cache_config has no effect unless cache_backend is tea_cache")
+    if "lora_path" in theirs:
+        ours["lora"] = [(theirs["lora_path"], theirs.get("lora_scale", 1.0))]
+    elif "lora_scale" in theirs:
+        raise RequestError("lora_scale has no effect without lora_path")
+    return {name: value for name, value in ours.items() if value is not None}

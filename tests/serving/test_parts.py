@@ -1,0 +1,128 @@
+"""The pieces that need no server."""
+
+import io
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+import typer
+from PIL import Image
+
+from bagel_cases import CHECKPOINT
+from omni_bench.serve_client import read_reply
+from omni_rt import RequestError, cli
+from omni_rt.picture_encoding import encode
+from omni_rt.picture_input import read_picture
+from omni_rt.server.attachments import find_adapters
+from omni_rt.server.service import Service
+from omni_rt.server.settings import Settings
+from pictures import scene
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 2), (16, 16), (301, 257)])
+def test_a_png_keeps_every_level(size):
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+    for picture in (noise, scene(*size)):
+        file = encode(picture, "png", 100)
+        assert (
+            Image.open(io.BytesIO(file)).tobytes() == read_picture(file, "it").tobytes() == picture.tobytes()
+        )
+        assert len(zlib.decompress(file[41:-16])) == size[1] * (1 + 3 * size[0])  # Pillow allows more
+
+
+def test_adapters_are_found_by_name_and_only_in_their_folder(tmp_path):
+    (folder := tmp_path / "adapters").mkdir()
+    (folder / "peft").mkdir()
+    for name in ("ink.safetensors", "peft/adapter_config.json", "notes.txt", "../outside.safetensors"):
+        (folder / name).touch()
+    outside, notes = str(tmp_path / "outside.safetensors"), []
+    found = find_adapters(
+        ["peft", {"name": "ink", "local_path": outside, "scale": 0, "int_id": None}], folder, notes
+    )
+    assert found == [(str(folder / "peft"), 1.0), (str(folder / "ink.safetensors"), 0)]
+    assert notes == ["lora 'ink' was found by its name; its path has no effect"]
+    for given in ("../outside", outside, {"path": outside}, "notes.txt", ".", ""):
+        with pytest.raises(RequestError, match=r"choose from: ink, peft$"):
+            find_adapters(given, folder, [])
+
+
+def test_vllm_omnis_flags_become_ours():
+    theirs = {"usp": 2, "diffusion_attention_backend": "TORCH_SDPA", "lora_path": "a", "lora_scale": 0.5}
+    settings = Settings.read(theirs | {"cache_backend": "tea_cache", "cache_config": {"rel_l1_thresh": 0.1}})
+    assert settings.engine_options == {"ulysses_degree": 2, "attention_backend": "sdpa"}
+    assert settings.defaults == {"cache_threshold": 0.1, "lora": [("a", 0.5)]}
+    assert (settings.host, settings.name) == ("127.0.0.1", "demo")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"usp": 2, "ulysses_degree": 4}, "ulysses_degree is set twice"),
+        ({"cache_backend": "cache_dit"}, "unknown cache_backend"),
+        ({"cache_config": {"rel_l1_thresh": 0.1}}, "no effect unless"),
+        ({"lora_scale": 0.5}, "no effect without"),
+        ({"api_key": ""}, "api_key"),
+        ({"lora_dir": "absent"}, "not a folder"),
+        ({"prot": 1}, "did you mean 'port'"),
+        ({"default_sampling_params": {"stream": True}}, "cannot set stream"),
+        ({"default_sampling_params": {"size": "8x8"}}, "default_sampling_params: height must be"),
+        ({"default_sampling_params": {"top_k": 5}}, "default_sampling_params: top_k has no effect"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_loading(options, message):
+    with pytest.raises(RequestError, match=message):
+        Service(Settings.read(options | {"device": "cpu"}))
+
+
+def test_defaults_apply_only_where_they_would_act():
+    def requests(model, **defaults):
+        settings = Settings.read({"model": model, "device": "cpu", "default_sampling_params": defaults})
+        return Service(settings).plain_request
+
+    bagel = requests(CHECKPOINT, size="64x32", max_tokens=5, flow_shift=2, cfg_renorm_min=0.5)
+    assert (bagel().width, bagel().max_tokens, bagel(output="text").max_tokens) == (64, None, 5)
+    thinking = bagel(extra_args={"think": True, "flow_shift": 4})
+    assert (
+        thinking.max_tokens,
+        thinking.extra_args["flow_shift"],
+        thinking.extra_args["cfg_renorm_min"],
+    ) == (5, 4, 0.5)
+    assert bagel(image=[scene(600, 600)]).width > 500
+    writer = requests(CHECKPOINT, output="text")
+    assert (writer().output, writer(output="image").output) == ("text", "image")
+    demo = requests("demo", negative_prompt="blue")
+    assert (demo().negative_prompt, demo(guidance_scale=1).negative_prompt) == ("blue", None)
+
+
+def test_the_benchmark_reads_a_pictures_figures_before_the_replys():
+    item = {"image_url": {"url": "data:"}, "stage_durations": {"queue_wait_ms": 500, "diffuse": 2}}
+    top = {"metrics": {"stage_durations": {"other": 9}, "peak_memory_mb": 7}}
+    outcome = read_reply({"choices": [{"message": {"content": [item]}}], **top}, 3)
+    assert outcome == (3, None, 1, {"queue_wait": 0.5, "diffuse": 2}, 7)
+    assert read_reply({"choices": [{"message": {"content": "text"}}], **top}, 3).stages == {"other": 9}
+    assert read_reply({"data": [], **top}, 3).error
+
+
+@pytest.mark.parametrize("name", ["serve", "ui"])
+def test_a_missing_extra_is_one_line(name):
+    absent = dict.fromkeys(["fastapi", "starlette", "uvicorn", "prometheus_client", "gradio", "torch"])
+    program = f"import sys; sys.modules.update({absent}); from omni_rt.cli import main; main()"
+    ended = subprocess.run([sys.executable, "-c", program, name], capture_output=True, text=True)
+    assert ended.returncode == 1 and ended.stderr.count("\n") == 1 and f"'.[{name}]'" in ended.stderr
+
+
+def test_serving_flags_change_only_on_purpose():
+    commands = typer.main.get_command(cli.app).commands
+    flags = {
+        name: {flag for parameter in commands[name].params for flag in parameter.opts} for name in commands
+    }
+    assert (
+        " ".join(sorted(flags["ui"] - flags["generate"])) == "--default-sampling-params --host --port model"
+    )
+    assert " ".join(sorted(flags["serve"] - flags["ui"])) == (
+        "--api-key --cache-backend --cache-config --diffusion-attention-backend "
+        "--enable-diffusion-pipeline-profiler --lora-dir --lora-path --lora-scale --omni "
+        "--served-model-name --step-execution --usp"
+    )
