@@ -52,13 +52,15 @@ BAGEL := --model ByteDance-Seed/BAGEL-7B-MoT --load-format dummy
 SIZES := --size 1024 --size 1328 --size 512
 OTHERS := --also zai-org/GLM-Image --also ByteDance-Seed/BAGEL-7B-MoT
 bench: $(VENV)/.flash $(VENV)/.bench
-	$(BENCH) model $(QWEN) $(SIZES) --json bench-qwen.json
-	$(BENCH) model $(EDITOR) --repeats 1 --peer-steps 5 --no-new-shapes --json bench-qwen-edit.json
-	$(BENCH) model $(GLM) --no-new-shapes --json bench-glm.json
-	$(BENCH) model $(GLM) --size 832x1056 --sources 1 --repeats 1 --no-new-shapes --json bench-glm-edit.json
-	$(BENCH) model $(BAGEL) --no-new-shapes --json bench-bagel.json
+	$(BENCH) model $(QWEN) $(SIZES) $(FP8) --mode bf16@42 --large 2560x1440 --json bench-qwen.json
+	$(BENCH) model $(QWEN) --memory-limit-gib 10 --size 1024 --size 2560x1440 --steps 4 $(ALONE) --json bench-qwen-10.json
+	$(BENCH) model $(EDITOR) $(ALONE) --json bench-qwen-edit.json
+	$(BENCH) model $(GLM) --no-new-shapes $(FP8) --json bench-glm.json
+	$(BENCH) model $(GLM) --size 832x1056 --sources 1 $(ALONE) --json bench-glm-edit.json
+	$(BENCH) model $(BAGEL) --no-new-shapes $(FP8) --json bench-bagel.json
 	$(BENCH) model $(BAGEL) --size 512 --steps 20 --no-new-shapes --json bench-bagel-512.json
-	$(BENCH) model $(BAGEL) --sources 1 --repeats 1 --no-new-shapes --json bench-bagel-edit.json
+	$(BENCH) model $(BAGEL) --sources 1 $(ALONE) --json bench-bagel-edit.json
+	$(BENCH) quality --json bench-quality.json
 	$(BENCH) kernels $(QWEN) $(SIZES) $(OTHERS) --json bench-kernels.json
 	$(BENCH) roofline bench-kernels.json bench-roofline.webp
 	$(BENCH) parity $(QWEN) --size 512 --json bench-parity-qwen.json

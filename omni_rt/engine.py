@@ -6,6 +6,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -18,6 +19,8 @@ from .results import Progress, Result
 from .scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from omni_models.request import Request
+
     from .plan import Plan
 
 log = logging.getLogger("omni_rt")
@@ -74,8 +77,13 @@ class Engine:
         request, notes = self._model.resolve(check_request(prompt, options))
         for note in notes:
             _warn_caller(note)
+        return Job(self._queue(request, on_progress), self)
+
+    def _queue(
+        self, request: "Request", on_progress: Callable[[Progress], object] | None = None
+    ) -> Future[Result]:
         memory = self._model.workspace(request, self._dtype).total
-        return Job(self._scheduler.submit(request, on_progress, cost_of(request), memory), self)
+        return self._scheduler.submit(request, on_progress, cost_of(request), memory)
 
     def generate(
         self,

@@ -116,7 +116,8 @@ def _by_name(op):
 @cache
 def device_module():
     """`torch_npu.npu`, as far as its calls bind against the real signatures."""
-    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=lambda: None))
+    event = SimpleNamespace(synchronize=lambda: None, wait=lambda: None)
+    stream = SimpleNamespace(record_event=lambda: event, wait_stream=lambda other: None)
     answers = {
         "__init__": {
             "is_available": True,
@@ -124,8 +125,14 @@ def device_module():
             "get_device_properties": SimpleNamespace(name="Ascend910B", total_memory=2**36),
             "mem_get_info": (2**36, 2**36),
         },
-        "memory": {"max_memory_reserved": 2**20, "reset_peak_memory_stats": None, "empty_cache": None},
-        "utils": {"current_stream": stream},
+        "memory": {
+            "max_memory_reserved": 2**20,
+            "reset_peak_memory_stats": None,
+            "empty_cache": None,
+            "memory_reserved": 0,
+            "set_per_process_memory_fraction": None,
+        },
+        "utils": {"current_stream": stream, "stream": nullcontext()},
     }
 
     def answering(file, name, answer):
@@ -135,7 +142,7 @@ def device_module():
     calls = {
         name: answering(file, name, answer) for file in answers for name, answer in answers[file].items()
     }
-    return SimpleNamespace(**calls, device=nullcontext)
+    return SimpleNamespace(**calls, device=nullcontext, Stream=lambda device: stream)
 
 
 def _without_channels_last(function):

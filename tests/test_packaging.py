@@ -66,9 +66,9 @@ def test_public_names_change_only_on_purpose():
     )
     assert " ".join(omni_kernels.__all__) == (
         "HeadNorm Sequences attention attention_backends copy_rows "
-        "decode_attention fused_linear group_norm "
-        "linear_gelu modulated_norm patch_diffusers "
-        "qk_norm_rope residual_norm rms_norm sample swiglu unpatch_diffusers"
+        "decode_attention fp8_linear fused_linear group_norm "
+        "linear_gelu modulated_norm modulated_norm_fp8 patch_diffusers "
+        "qk_norm_rope quantize residual_norm residual_norm_fp8 rms_norm sample swiglu unpatch_diffusers"
     )
     assert list(inspect.signature(omni_rt.generate).parameters) == [
         "prompt",
@@ -81,14 +81,16 @@ def test_public_names_change_only_on_purpose():
 def test_flags_change_only_on_purpose():
     generate = typer.main.get_command(cli.app).commands["generate"]
     assert " ".join(sorted(flag for parameter in generate.params for flag in parameter.opts)) == (
-        "--attention-backend --cfg-parallel-size --config --device --dtype --extra-args --file "
-        "--guidance-scale --height --image --load-format --mask-image --max-tokens --model --negative-prompt "
-        "--num-images-per-prompt --num-inference-steps --output "
-        "--repetition-penalty --revision --seed --temperature "
-        "--tensor-parallel-size --top-k --top-p --tp --ulysses-degree --width -o prompt"
+        "--attention-backend --cache-threshold --cfg-parallel-size --config --device --dtype --extra-args "
+        "--file --guidance-scale --height --image --load-format --lora --mask-image --max-num-seqs "
+        "--max-queued-requests --max-tokens --memory-limit-gib --model --negative-prompt "
+        "--num-images-per-prompt --num-inference-steps --output --quantization --repetition-penalty "
+        "--revision --seed --temperature --tensor-parallel-size --top-k --top-p --tp --transformer "
+        "--ulysses-degree --width -o prompt"
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_each_example_saves_a_picture(example, tmp_path):
     python(example, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
@@ -100,7 +102,7 @@ def test_each_example_saves_a_picture(example, tmp_path):
 )
 def test_a_pages_links_and_python_work(page, tmp_path, monkeypatch):
     text = page.read_text()
-    for target in re.findall(r"\]\(([^)#]+)", text):
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page.parent / target).exists()
     monkeypatch.chdir(tmp_path)
     for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -14,8 +14,7 @@ from ..engine import Engine
 from ..launch import launched_ranks
 from ..options import check_request
 from ..picture_decoding import count_pixels
-from ..policy import Load, cost_of
-from ..results import Progress, Result
+from ..policy import Load
 from ..scheduler import QueueFull
 from .run import Run
 from .settings import Settings
@@ -31,14 +30,6 @@ WARM_UP_STEPS = 4
 
 class Unavailable(EngineError):
     """The engine has not started yet, or has stopped."""
-
-
-def _queue(
-    engine: Engine, request: "Request", on_progress: Callable[[Progress], None] | None = None
-) -> Future[Result]:
-    """The end of `Engine.submit`, whose beginning would turn a reply's notes into warnings."""
-    memory = engine._model.workspace(request, engine._dtype).total
-    return engine._scheduler.submit(request, on_progress, cost_of(request), memory)
 
 
 class Service:
@@ -63,7 +54,7 @@ class Service:
         try:
             for output in self.model.outputs:
                 length = "max_tokens" if output == "text" else "num_inference_steps"
-                _queue(engine, self.plain_request(output=output, **{length: WARM_UP_STEPS})).result()
+                engine._queue(self.plain_request(output=output, **{length: WARM_UP_STEPS})).result()
         except BaseException:
             engine.close()
             raise
@@ -144,7 +135,7 @@ class Service:
         if pixels + sum(self._held_pixels.copy().values()) > MOST_HELD_PIXELS:
             raise QueueFull("the pictures of the requests that are waiting fill the memory kept for them")
         run.request, run.notes = self._resolve(asked)
-        future = _queue(self._engine, run.request, run.on_progress)
+        future = self._engine._queue(run.request, run.on_progress)
         self._held_pixels[future] = pixels
         future.add_done_callback(self._held_pixels.pop)
         run.follow(future)

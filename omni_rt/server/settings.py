@@ -1,5 +1,6 @@
 """A server's options, from flags, a config file or Ray Serve, checked and under one name each."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +80,9 @@ def _in_our_names(theirs: Mapping[str, Any]) -> dict[str, Any]:
     refuse_unknown(config, ["rel_l1_thresh"], "cache_config key")
     if cache == "tea_cache":
         ours["cache_threshold"] = config.get("rel_l1_thresh", USUAL_CACHE_THRESHOLD)
+        warnings.warn(
+            "steps are skipped by EasyCache's rule, not TeaCache's, at this threshold", stacklevel=2
+        )
     elif config:
         raise RequestError("cache_config has no effect unless cache_backend is tea_cache")
     if "lora_path" in theirs:

@@ -43,7 +43,9 @@ def test_pictures_equal_diffusers(folder, reference, case):
     assert_same_picture(result.images[0], reference.draw(result.request))
 
 
-@pytest.mark.parametrize("case", ["unguided", "odd tokens, longer negative"])
+@pytest.mark.parametrize(
+    "case", [pytest.param("unguided", marks=pytest.mark.long), "odd tokens, longer negative"]
+)
 def test_pictures_equal_diffusers_on_triton(folder, reference, case, triton_device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with omni_rt.Engine(folder, device=triton_device, dtype="float32", attention_backend="triton") as engine:

@@ -321,7 +321,8 @@ def test_seven_query_heads_a_key_head(awkward, triton_device):
     positions = torch.arange(32, device=triton_device).clamp(max=past.position)
     visible = (positions[:, None] >= positions)[None, None]
     states = theirs.model(inputs_embeds=rows, position_ids=positions[None], attention_mask=visible)[0]
-    torch.testing.assert_close(channels_last(velocity), ours.latents_out(states[0, -6:]), atol=1e-4, rtol=0)
+    expected = torch.nn.functional.linear(states[0, -6:], ours.latents_out.weight, ours.latents_out.bias)
+    torch.testing.assert_close(channels_last(velocity), expected, atol=1e-4, rtol=0)
 
 
 @torch.no_grad()

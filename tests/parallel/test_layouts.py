@@ -24,7 +24,12 @@ def sizes(layout):
     return dict(zip(("tensor_parallel_size", "ulysses_degree", "cfg_parallel_size"), layout, strict=True))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+QUICK = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 2)]
+
+
+@pytest.mark.parametrize(
+    "layout", [x if x in QUICK else pytest.param(x, marks=pytest.mark.long) for x in LAYOUTS], ids=str
+)
 def test_cpu_ranks_give_the_picture_of_one(tiny, engine, layout):
     with omni_rt.Engine(tiny, device="cpu", **sizes(layout)) as split:
         results = [split.generate(**request) for request in REQUESTS]
@@ -42,7 +47,9 @@ GLM_REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize("layout", [(2, 1, 1), (4, 1, 1), (1, 2, 2)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [(2, 1, 1), (4, 1, 1), pytest.param((1, 2, 2), marks=pytest.mark.long)], ids=str
+)
 def test_glm_image_on_cpu_ranks(tiny_glm, glm_engine, layout):
     """Four tensor ranks outnumber the prior's two key heads."""
     with omni_rt.Engine(tiny_glm, device="cpu", **sizes(layout)) as split:

@@ -50,16 +50,16 @@ def test_loading_allocates_and_reads_only_a_ranks_slices(tiny, rank, monkeypatch
     model, context = open_model(str(tiny)), as_rank(rank, 2)
     _, components = model.build(context)
     own = 4 * sum(held(model, context).values())
-    read, copy = [], loading._copy
+    read, copy = [], loading._fill
 
-    def watched_copy(target, tensors, name, index):
+    def watched_copy(module, path, tensors, name, piece, device):
         with Allocations() as temporary:  # a mode sees only its own thread
-            read.append(tensors.read(name, index, target.device).nbytes)
-            copied = copy(target, tensors, name, index)
+            read.append(tensors.read(name, piece.source, device).nbytes)
+            copied = copy(module, path, tensors, name, piece, device)
         assert temporary.total == 0
         return copied
 
-    monkeypatch.setattr(loading, "_copy", watched_copy)
+    monkeypatch.setattr(loading, "_fill", watched_copy)
     with Allocations() as allocated:
         loading.load(model.checkpoint, components, context)
     assert allocated.total == sum(read) == own < 4 * sum(held(model, Context.on_host()).values())

@@ -50,7 +50,10 @@ def test_adapters_are_found_by_name_and_only_in_their_folder(tmp_path):
 
 def test_vllm_omnis_flags_become_ours():
     theirs = {"usp": 2, "diffusion_attention_backend": "TORCH_SDPA", "lora_path": "a", "lora_scale": 0.5}
-    settings = Settings.read(theirs | {"cache_backend": "tea_cache", "cache_config": {"rel_l1_thresh": 0.1}})
+    with pytest.warns(UserWarning, match="not TeaCache's"):
+        settings = Settings.read(
+            theirs | {"cache_backend": "tea_cache", "cache_config": {"rel_l1_thresh": 0.1}}
+        )
     assert settings.engine_options == {"ulysses_degree": 2, "attention_backend": "sdpa"}
     assert settings.defaults == {"cache_threshold": 0.1, "lora": [("a", 0.5)]}
     assert (settings.host, settings.name) == ("127.0.0.1", "demo")
