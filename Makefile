@@ -50,6 +50,8 @@ EDITOR := --model Qwen/Qwen-Image-Edit-2511 --load-format dummy
 GLM := --model zai-org/GLM-Image --load-format dummy
 BAGEL := --model ByteDance-Seed/BAGEL-7B-MoT --load-format dummy
 SIZES := --size 1024 --size 1328 --size 512
+FP8 := --mode fp8 --mode fp8-all --mode fp8@22
+ALONE := --repeats 1 --peer-steps 0 --no-new-shapes
 OTHERS := --also zai-org/GLM-Image --also ByteDance-Seed/BAGEL-7B-MoT
 bench: $(VENV)/.flash $(VENV)/.bench
 	$(BENCH) model $(QWEN) $(SIZES) $(FP8) --mode bf16@42 --large 2560x1440 --json bench-qwen.json
