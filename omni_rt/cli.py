@@ -96,7 +96,10 @@ def generate(
     finally:
         shortcut.close()
     if writes:
-        paths = save(result, model_name, file) if draws else []
+        weights: dict[str, str] = {
+            name: options[name] for name in ("transformer", "quantization") if name in options
+        }
+        paths = save(result, {"model": model_name, **weights}, file) if draws else []
         print(*paths, sep="\n", flush=True)
         if draws and result.text is not None:
             messages.print(result.text)

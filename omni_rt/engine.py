@@ -83,7 +83,8 @@ class Engine:
         self, request: "Request", on_progress: Callable[[Progress], object] | None = None
     ) -> Future[Result]:
         memory = self._model.workspace(request, self._dtype).total
-        return self._scheduler.submit(request, on_progress, cost_of(request), memory)
+        cost = cost_of(request, self._model.most_tokens(request))
+        return self._scheduler.submit(request, on_progress, cost, memory)
 
     def generate(
         self,

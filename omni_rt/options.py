@@ -64,7 +64,7 @@ def _scaled_files(given: Any) -> object:
     def scaled(one: Any) -> object:
         if isinstance(one, list | tuple):
             return tuple(one)
-        found = re.fullmatch(r"(.+):([-+]?[\d.]+)", one) if isinstance(one, str) else None
+        found = re.fullmatch(r"(.+):([-+]?[\d.]+(?:[eE][-+]?\d+)?)", one) if isinstance(one, str) else None
         return (found[1], float(found[2])) if found and not os.path.lexists(one) else (one, 1.0)
 
     several = isinstance(given, list | tuple) and not (len(given) == 2 and isinstance(given[1], Real))

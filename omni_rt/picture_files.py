@@ -62,13 +62,13 @@ def _check_writable(path: Path) -> None:
         raise RequestError(f"cannot write {path}: {error.strerror}") from None
 
 
-def save(result: Result, model: str, output: Path | None) -> list[Path]:
+def save(result: Result, weights: dict[str, str], output: Path | None) -> list[Path]:
     """Write to `output`, numbered if there are several pictures, or else to unused names."""
     pictures = len(result.images)
     paths = list(islice(_claimed_paths(), pictures)) if output is None else _numbered(output, pictures)
     for index, (image, path) in enumerate(zip(result.images, paths, strict=True)):
         # Each file gets the options that make that one picture again, apart from its sources.
-        settings = {"model": model, **result.request, "seed": result.seed + index, "num_images_per_prompt": 1}
+        settings = {**weights, **result.request, "seed": result.seed + index, "num_images_per_prompt": 1}
         settings = {name: value for name, value in settings.items() if name not in ("image", "mask_image")}
         target = path.resolve()
         partial = target.with_name(f".omni-rt-{os.getpid()}.part")  # a failed write spares the old file

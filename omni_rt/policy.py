@@ -11,10 +11,10 @@ PICTURE_STAGES = ("denoise", "decode")
 PIXELS_A_TOKEN = 2**15  # a token takes about as long as a step over this many
 
 
-def cost_of(request: "Request") -> int:
+def cost_of(request: "Request", tokens: int) -> int:
     """Roughly, in pixels times steps."""
     pixels = request.width * request.height * (1 + len(request.image)) * request.num_inference_steps
-    return request.num_images_per_prompt * (pixels + PIXELS_A_TOKEN * (request.max_tokens or 0))
+    return request.num_images_per_prompt * (pixels + PIXELS_A_TOKEN * tokens)
 
 
 class Limits(NamedTuple):

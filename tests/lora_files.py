@@ -12,6 +12,7 @@ SPELLINGS = {
     "peft": ("base_model.model.{}", "lora_A.weight", "lora_B.weight"),
     "kohya": ("lora_unet_{}", "lora_down.weight", "lora_up.weight"),
     "comfyui": ("diffusion_model.{}", "lora_A.weight", "lora_B.weight"),
+    "whole model": ("model.diffusion_model.{}", "lora_down.weight", "lora_up.weight"),
     "diffsynth": ("{}", "lora_A.default.weight", "lora_B.default.weight"),
     "lightning": ("{}", "lora_down.weight", "lora_up.weight"),
 }
@@ -46,7 +47,7 @@ def write_lora(path, lora, spelling="diffsynth"):
             f"{name}.{down_key}": down,
             f"{name}.{up_key}": up * (1 if spelling == "diffsynth" else RANK / ALPHA),
         }
-        if spelling in ("kohya", "comfyui", "lightning"):
+        if spelling in ("kohya", "comfyui", "whole model", "lightning"):
             tensors[f"{name}.alpha"] = torch.tensor(ALPHA)
     if spelling == "diffusers":
         header = {

@@ -9,7 +9,18 @@ from torch import Tensor
 
 from ._checks import INDICES, expect
 from ._custom_op import custom_op, twice_like_first
-from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of
+from ._launch import (
+    await_inputs,
+    dense_rows,
+    jit,
+    next_power_of_2,
+    on_device_of,
+    overlapping,
+    runs_triton,
+    start_next_kernel,
+    tl,
+    warps_of,
+)
 from .quantize import like_first_and_fp8, new_fp8, store_scale, writes_fp8
 from .quantize import reference as quantize
 
@@ -59,7 +70,10 @@ def _kernel(
     SETS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
+    start_next_kernel(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside, chosen = columns < WIDTH, columns
@@ -135,6 +149,7 @@ def _run(
             WIDTH=width,
             BLOCK=block,
             num_warps=warps_of(block // 32, x),
+            **overlapping(x),
         )
     return (residual, out, scales) if fp8 else (residual, out)
 

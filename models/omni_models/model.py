@@ -64,6 +64,10 @@ class Model(ABC):
         """Those of TOKEN_OPTIONS that would act in this request."""
         return {}
 
+    def most_tokens(self, request: Request) -> int:
+        """That are drawn for each picture or answer."""
+        return request.max_tokens or 0
+
     def notes_on(self, request: Request) -> list[str]:
         return []
 
@@ -94,8 +98,8 @@ class Model(ABC):
     def require_room(self, size: int, room: int, place: object) -> None:
         if size > room:
             raise EngineError(
-                f"{self.checkpoint.name} needs {size / 2**30:.1f} GiB on {place} for its weights, and at "
-                f"most {max(room, 0) / 2**30:.1f} GiB is free or within memory_limit_gib; use "
+                f"{self.checkpoint.name} needs {size / 2**30:.4g} GiB on {place} for its weights, and at "
+                f"most {max(room, 0) / 2**30:.4g} GiB is free or within memory_limit_gib; use "
                 "quantization='fp8', a larger device, or several GPUs with tensor_parallel_size"
             )
 

@@ -1,9 +1,11 @@
 """What is the same for every device whose torch module mirrors `torch.cuda`."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from math import inf
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ LEFT_TO_LIBRARIES = 2**30  # their kernels and handles are outside torch's alloc
 class Accelerator(Platform):
     default_dtype = torch.bfloat16
     has_own_memory = True
+    _limiting = threading.Lock()
+    _unlimited = 1.0  # the fraction that the program itself has set
 
     @classmethod
     @abstractmethod
@@ -50,17 +54,30 @@ class Accelerator(Platform):
     def reserved_memory(self) -> int:
         return self._module().memory_reserved(self.device)
 
+    @cached_property
+    def _limits(self) -> list[int]:
+        return []
+
     def _memory_fraction(self) -> float:
         return 1.0
 
     @contextmanager
     def limited(self, size: int) -> Iterator[None]:
-        limit, before = self._module().set_per_process_memory_fraction, self._memory_fraction()
-        limit(min(size / self.total_memory(), before), self.device)
+        """The allocator has one limit for the process. While engines overlap, the highest holds."""
+        with self._limiting:
+            self._unlimited = self._unlimited if self._limits else self._memory_fraction()
+            self._limits.append(size)
+            self._apply_limits()
         try:
             yield
         finally:
-            limit(before, self.device)
+            with self._limiting:
+                self._limits.remove(size)
+                self._apply_limits()
+
+    def _apply_limits(self) -> None:
+        fraction = max(self._limits, default=inf) / self.total_memory()
+        self._module().set_per_process_memory_fraction(min(fraction, self._unlimited), self.device)
 
     def pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)

@@ -2,10 +2,12 @@
 
 import os
 import platform
+import re
 import resource
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -39,6 +41,12 @@ class Cpu(Platform):
 
     def total_memory(self) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def free_memory(self) -> int:
+        """Linux says how much it could free; elsewhere, all there is."""
+        info = Path("/proc/meminfo")
+        found = re.search(r"MemAvailable: +(\d+) kB", info.read_text()) if info.exists() else None
+        return min(1024 * int(found[1]), self.total_memory()) if found else self.total_memory()
 
     def peak_memory(self) -> int:
         """The process's high-water mark, which cannot be reset."""

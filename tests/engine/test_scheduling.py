@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import omni_rt
 from bagel_cases import CHECKPOINT
 from omni_models.tokens.language_model import LanguageModel
-from omni_rt.policy import Limits, Policy, Ticket
+from omni_rt.policy import Limits, Policy, Ticket, cost_of
 from omni_rt.results import Progress
 from omni_rt.runners import Runner
 from omni_rt.scheduler import QueueFull, Scheduler
@@ -132,6 +132,12 @@ def test_like_requests_draw_tokens_together_and_paint_in_order():
     assert policy.choose() == tickets[:3]
     tickets[0].stage, tickets[1].stage = "denoise", "prior"
     assert policy.choose() == tickets[:1]
+
+
+def test_a_prior_counts_in_the_cost(glm_engine):
+    model = glm_engine._model
+    one, fifty = (model.resolve({"prompt": "", "num_inference_steps": steps})[0] for steps in (1, 50))
+    assert model.most_tokens(one) == 1280 and cost_of(fifty, 1280) < 2.5 * cost_of(one, 1280)
 
 
 def in_company(engine, requests, monkeypatch):

@@ -123,7 +123,7 @@ def test_weights_that_cannot_fit_are_refused_before_any_download(monkeypatch, ra
     monkeypatch.setattr("omni_platforms.cpu.Cpu.total_memory", lambda self: 2**30)
     monkeypatch.delattr("omni_models.checkpoint.loading.open_checked")
     monkeypatch.delattr("omni_models.model.open_checked")
-    with pytest.raises(omni_rt.EngineError, match=rf"needs {needs}\.\d GiB on .* 1\.0 GiB is free"):
+    with pytest.raises(omni_rt.EngineError, match=rf"needs {needs}\.\d GiB on .* 1 GiB is free"):
         omni_rt.Engine("Qwen/Qwen-Image", load_format="dummy", device="cpu", cfg_parallel_size=ranks)
 
 

@@ -40,7 +40,7 @@ def test_every_format_gives_the_picture_of_merged_weights(tiny, engine, tmp_path
 def test_several_add_each_with_its_scale_on_two_ranks_too(tiny, engine, tmp_path):
     first, second = random_lora(tiny), random_lora(tiny, 1, r"to_k|net\.2|img_mod")
     paths = write_lora(tmp_path / "a b.safetensors", first), write_lora(tmp_path / "c", second, "kohya")
-    result = engine.generate(**REQUEST, lora=[(paths[0], 0.5), f"{paths[1]}:-2"])
+    result = engine.generate(**REQUEST, lora=[(paths[0], 0.5), f"{paths[1]}:-20e-1"])
     assert result.request["lora"] == [(str(paths[0]), 0.5), (str(paths[1]), -2)]
     assert_same_picture(result.images[0], merged_picture(tiny, result.request, (first, 0.5), (second, -2)))
 
@@ -157,6 +157,29 @@ def test_a_malformed_option_is_refused(engine, lora):
 def test_other_families_refuse(glm_engine):
     with pytest.raises(omni_rt.RequestError, match="takes no lora"):
         glm_engine.submit("x", lora="a")
+
+
+def test_a_peft_folder_follows_its_config_and_needs_one(tiny, engine, tmp_path):
+    path = write_lora(tmp_path / "a", random_lora(tiny), "peft")
+    half = engine.generate(**REQUEST, lora=(path, 0.5)).images[0]
+    engine.generate(**REQUEST, lora=path)
+    (path / "adapter_config.json").write_text('{"lora_alpha": 1}')
+    assert engine.generate(**REQUEST, lora=path).images[0] == half
+    (path / "adapter_config.json").write_text(f'{{"lora_alpha": {10**400}}}')
+    with pytest.raises(omni_rt.RequestError, match="too large"):
+        engine.submit("x", lora=path)
+    (path / "adapter_config.json").unlink()
+    with pytest.raises(omni_rt.RequestError, match=r"adapter_config\.json"):
+        engine.submit("x", lora=path)
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(None, 3), (0.004, 1)])
+def test_adapters_pile_up_only_where_there_is_room(tiny, tmp_path, limit, kept):
+    path = write_lora(tmp_path / "a", random_lora(tiny))
+    with omni_rt.Engine(tiny, device="cpu", memory_limit_gib=limit) as engine:
+        for scale in (0.1, 0.2, 0.3):
+            engine.generate(**REQUEST, lora=(path, scale))
+        assert engine._scheduler._runner._pipeline.adapters._kept.cache_info().currsize == kept
 
 
 def test_lightnings_schedule():

@@ -2,6 +2,7 @@ import shutil
 import warnings
 from contextlib import contextmanager
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,12 +16,14 @@ from omni_bench.peer import level_differences
 from omni_models.checkpoint.loading import weights_size
 from omni_models.context import Context
 from omni_models.latents import Autoencoder, draw_noise
-from omni_models.memory.budget import Budget
+from omni_models.memory.budget import Budget, Workspace
 from omni_models.memory.pager import Pager
 from omni_models.memory.placement import Placement, Stack
 from omni_models.qwen_image import denoiser
 from omni_models.registry import open_model
 from omni_platforms import platform_of
+from omni_platforms.ascend import Ascend
+from omni_platforms.collectives import Group
 from omni_platforms.cpu import Cpu
 from pictures import assert_same_picture, scene
 from tiny_checkpoint import SMALL
@@ -147,12 +150,41 @@ def test_the_real_models_fit_their_cards(name, quantization, limit, streamed):
     assert least < left and (left < unstreamed) == streamed
 
 
+def test_streaming_ends_with_the_request_that_needed_it_or_is_refused(cpu_as_card, monkeypatch):
+    layers = [nn.Linear(128, 1) for _ in range(40)]
+    stack, budget, room = Stack("blocks", "one", layers, repeated=True), Budget(), 40 * 512
+    with budget.loading([stack], room, Workspace(), cpu_as_card, Group()):
+        pass
+    budget.prepare(Workspace(kept=512))
+    assert not budget.holds(["blocks"])
+    budget.prepare(Workspace())
+    assert budget.holds(["blocks"]) and not any(layer.on_host is not None for layer in budget._pager._all())
+    monkeypatch.setattr(Cpu, "free_memory", lambda self: 1024)
+    with pytest.raises(omni_rt.EngineError, match="would have to wait on the host"):
+        budget.prepare(Workspace(kept=room // 2))
+    assert budget.holds(["blocks"])
+
+
+def test_overlapping_limits_leave_none_behind():
+    fractions = []
+    module = SimpleNamespace(
+        set_per_process_memory_fraction=lambda fraction, device: fractions.append(fraction),
+        get_device_properties=lambda device: SimpleNamespace(total_memory=100),
+    )
+    card = type("Card", (Ascend,), {"device_type": "cpu", "_module": staticmethod(lambda: module)})(0)
+    first, second = card.limited(20), card.limited(60)
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+    assert fractions == [0.2, 0.6, 0.6, 1]
+
+
 def test_it_says_what_it_chose_and_refuses_what_cannot_run(tiny, cpu_as_card):
     with pytest.warns(
         UserWarning, match=r"wait on the host\. denoiser: .* GiB (streamed by layer|swapped in)"
     ):
         omni_rt.Engine(tiny, device="cpu", memory_limit_gib=0.01).close()
-    with pytest.raises(omni_rt.EngineError, match=r"needs 1\.\d GiB on cpu .* within memory_limit_gib"):
+    with pytest.raises(omni_rt.EngineError, match=r"needs 1\.\d+ GiB on cpu .* within memory_limit_gib"):
         omni_rt.Engine(
             "Qwen/Qwen-Image", load_format="dummy", dtype="bfloat16", device="cpu", memory_limit_gib=1
         )

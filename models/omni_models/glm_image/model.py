@@ -30,6 +30,7 @@ from .processor import CODE_PIXELS, MOST_TOKENS, Processor
 
 PRIOR_CONFIG = "vision_language_encoder/config.json"
 SAMPLING_CONFIG = "vision_language_encoder/generation_config.json"
+PREVIEW_CODES = 256
 
 
 class GlmImage(Model):
@@ -73,6 +74,9 @@ class GlmImage(Model):
         quoted_spans(request.prompt)
         return self.without_negative_prompt(request)
 
+    def most_tokens(self, request: Request) -> int:
+        return request.width * request.height // CODE_PIXELS**2 + (0 if request.image else PREVIEW_CODES)
+
     def workspace_elements(self, request: Request) -> Workspace:
         config, language, pixels = self.denoiser_config, self.language_config, request.width * request.height
         seen = [prod(self.process.source_size(source.size, pixels)) for source in request.image]
@@ -82,7 +86,7 @@ class GlmImage(Model):
         )
         rows = (1 + (request.guidance_scale > 1)) * max([pixels, *seen]) // patch + min(text, MOST_TOKENS)
         read = min(text, MOST_TOKENS) + sum(seen) // CODE_PIXELS**2
-        length = read + 5 * pixels // (4 * CODE_PIXELS**2)  # with the preview's codes
+        length = read + self.most_tokens(request)
         slots = min(request.num_images_per_prompt * length, max(MOST_SLOTS, length))
         sources = 2 * config.num_layers * config.width * sum(seen) // patch
         return Workspace(

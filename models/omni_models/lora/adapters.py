@@ -14,7 +14,8 @@ from ..checkpoint.source import Shape
 from ..context import Context
 from ..errors import SharedError
 from ..layers.linear import Linear, LowRank
-from .files import read_changes, weights_file
+from ..layers.replay import MOST_RECORDINGS
+from .files import files_of, read_changes
 
 Choice = Sequence[tuple[str, float]]  # paths and scales
 MOST_KEPT = 4
@@ -77,7 +78,7 @@ class Adapters:
             return NO_ADAPTER
         failure = None
         try:
-            states = (weights_file(Path(path)).stat() for path, _ in choice)
+            states = (file.stat() for path, _ in choice for file in files_of(Path(path)))
             adapter = self._kept(tuple(map(tuple, choice)), *((s.st_mtime_ns, s.st_size) for s in states))
         except (OSError, ValueError) as error:
             failure = error
@@ -88,6 +89,8 @@ class Adapters:
     def _load(self, choice: Choice, *versions: object) -> Adapter:
         targets, shapes = _targets(self._component), adaptable_shapes(self._component)
         device, dtype = self._context.device, self._context.dtype
+        size = adapter_elements(choice, shapes) * dtype.itemsize
+        self._context.budget.before_caching((MOST_KEPT + MOST_RECORDINGS) * size)  # graphs keep theirs alive
         parts = defaultdict[Linear, list[tuple[Tensor, Tensor]]](list)
         for path, scale in choice:
             for name, (down, up, factor) in read_changes(Path(path), shapes).items():

@@ -16,11 +16,11 @@ KEY = re.compile(
     r"(?:(?:(?P<down>lora_A|lora_down)|(?P<up>lora_B|lora_up))(?:\.default)?\.weight|(?P<alpha>alpha))"
 )
 OTHER_KINDS = {
-    "DoRA": ("dora_scale", "lora_magnitude_vector"),
-    "LoKr": (".lokr_",),
-    "LoHa": (".hada_",),
-    "LyCORIS": ("lycoris_",),
-    "a whole delta": (".diff",),
+    "DoRA": "dora_scale|lora_magnitude_vector",
+    "LoKr": r"\.lokr_",
+    "LoHa": r"\.hada_",
+    "LyCORIS": "^lycoris_",
+    "a whole delta": r"\.diff(_b)?$",
 }
 
 
@@ -32,17 +32,19 @@ class Change(NamedTuple):
     factor: float
 
 
-def weights_file(path: Path) -> Path:
-    return path / "adapter_model.safetensors" if path.is_dir() else path
-
-
-def _settings(file: Path, header: Mapping[str, str]) -> dict[str, Any]:
-    """PEFT's, from the header where diffusers puts them, or else from beside PEFT's own file."""
+def files_of(path: Path) -> list[Path]:
+    """The weights, and for PEFT the config that holds their alpha."""
+    file = path / "adapter_model.safetensors" if path.is_dir() else path
     config = file.with_name("adapter_config.json")
+    return [file, config] if path.is_dir() or (file.stem == "adapter_model" and config.exists()) else [file]
+
+
+def _settings(configs: list[Path], header: Mapping[str, str]) -> dict[str, Any]:
+    """PEFT's, from the header where diffusers puts them, or else from its config."""
     if "lora_adapter_metadata" in header:
         settings = json.loads(header["lora_adapter_metadata"])
         return {name.removeprefix("transformer."): value for name, value in settings.items()}
-    return json.loads(config.read_bytes()) if file.stem == "adapter_model" and config.exists() else {}
+    return json.loads(configs[0].read_bytes()) if configs else {}
 
 
 def _factor(module: str, rank: int, stored_alpha: Any, settings: Mapping[str, Any]) -> float:
@@ -54,12 +56,13 @@ def _factor(module: str, rank: int, stored_alpha: Any, settings: Mapping[str, An
     return 1.0 if alpha is None else alpha / (rank**0.5 if settings.get("use_rslora") else rank)
 
 
-def _read(file: Path, shapes: Mapping[str, Shape]) -> dict[str, Change]:
+def _read(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Change]:
+    file, *configs = files_of(path)
     stored, header = open_safetensors(file)
     # kohya writes dots as underscores, and names have both, so compare with all of them as underscores.
     modules, parts = {name.replace(".", "_"): name for name in shapes}, defaultdict[str, dict[str, Any]](dict)
     for key, tensor in stored.items():
-        for kind in (kind for kind, marks in OTHER_KINDS.items() if any(mark in key for mark in marks)):
+        for kind in (kind for kind, mark in OTHER_KINDS.items() if re.search(mark, key)):
             raise ValueError(f"{key} is {kind}, and only plain LoRA is supported")
         found = KEY.fullmatch(key)
         if found is None or (module := modules.get(found["module"].replace(".", "_"))) is None:
@@ -72,7 +75,7 @@ def _read(file: Path, shapes: Mapping[str, Shape]) -> dict[str, Change]:
     if not parts:
         raise ValueError("it holds no tensors")
 
-    changes, settings = {}, _settings(file, header)
+    changes, settings = {}, _settings(configs, header)
     for module, own in parts.items():
         if not {"down", "up"} <= own.keys():
             raise ValueError(f"{module} lacks one of its two matrices")
@@ -86,8 +89,16 @@ def _read(file: Path, shapes: Mapping[str, Shape]) -> dict[str, Change]:
 def read_changes(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Change]:
     """By the checkpoint's name for each layer. `shapes` has those layers' weights'. Reads only the header."""
     try:
-        return _read(weights_file(path), shapes)
+        return _read(path, shapes)
     except CheckpointError as error:
         raise RequestError(f"lora: {error}") from None
-    except (OSError, ValueError, TypeError, AttributeError, RuntimeError, re.error) as error:  # odd settings
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+        re.error,
+    ) as error:  # odd settings
         raise RequestError(f"lora {path}: {error}") from None

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from omni_platforms import Platform
+from omni_platforms import Platform, platform_of
 from omni_platforms.collectives import Group
 
+from ..errors import EngineError
 from .pager import Pager
 from .placement import Placement, Stack
 
@@ -71,8 +72,14 @@ class Budget:
 
     @contextmanager
     def _moving(self, for_weights: int) -> Iterator[Placement]:
+        placement, free = Placement(self._stacks, for_weights), platform_of(torch.device("cpu")).free_memory()
+        if (more := placement.on_host - (self.placement.on_host if self.placement else 0)) > free:
+            raise EngineError(
+                f"{more / 2**30:.1f} GiB more of the weights would have to wait on the host, which has "
+                f"{free / 2**30:.1f} GiB free; use quantization='fp8' or a higher memory_limit_gib"
+            )
         self._for_weights: float = inf  # so that the next request tries again if this fails
-        self.placement = Placement(self._stacks, for_weights)
+        self.placement = placement
         self.drop_caches()
         with torch.inference_mode(False):
             self._pager.vacate(self.placement)
@@ -92,7 +99,8 @@ class Budget:
         for_weights, maps = self._divide(need)
         self.room_for_maps = inf if maps == need.maps else maps
         for_weights = min(for_weights, self._divide(self._usual)[0])
-        if not 0 <= for_weights - self._for_weights <= TOLERATED_SLACK * self._room:
+        tolerated = TOLERATED_SLACK * self._room if self._for_weights >= self._unstreamed else 0
+        if not 0 <= for_weights - self._for_weights <= tolerated:
             with self._moving(for_weights):
                 pass
 
@@ -108,6 +116,11 @@ class Budget:
         self._recorded = True
         if self.placement is not None:
             self._find(self._need.step)
+
+    def before_caching(self, size: int) -> None:
+        """Before adding to a cache that may grow to `size`. Without room for that, it holds one entry."""
+        if self.spare < self._need.total + size:
+            self.drop_caches()
 
     def _find(self, size: int) -> bool:
         """Whether that many more bytes can be reserved, if need be by giving back those that are unused."""

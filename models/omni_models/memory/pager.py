@@ -99,7 +99,7 @@ class Pager:
                 layer.point_at(self._shared[layer.place.start : layer.place.stop])
             elif not layer.has_own_memory:
                 layer.point_at(self._shared.new_empty(layer.size), copy=True)
-                layer.has_own_memory = True
+                layer.has_own_memory, layer.on_host = True, None
         if placement.shared_size and not self._hooked:
             for layer in self._all():
                 for module in layer.modules:

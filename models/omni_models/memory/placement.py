@@ -84,6 +84,10 @@ class Placement:
     def size(self) -> int:
         return self.shared_size + sum(stack.layer_size * self.kept[stack] for stack in self.stacks)
 
+    @property
+    def on_host(self) -> int:
+        return sum(stack.layer_size * (len(stack.layers) - self.kept[stack]) for stack in self.stacks)
+
     def describe(self) -> str:
         """Empty where everything stays on the device."""
         lines = []
