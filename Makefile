@@ -23,10 +23,11 @@ test-gpu: $(VENV)/.dev $(VENV)/.flash
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
 	$(BIN)/pytest -q -m gpu
 
-# Each tensor gets an allocation of its own, so that a read past its end shows.
+# Each tensor gets an allocation of its own, so that a read past its end shows. No graph can be
+# recorded then, which rules out the selftest too.
 test-sanitizer: $(VENV)/.dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(BIN)/pytest -q -m gpu tests/kernels -k 'not graph and not 2_31'
+		$(BIN)/pytest -q -m gpu tests/kernels -k 'not graph and not selftest and not 2_31'
 
 test-faults: $(VENV)/.dev
 	$(BIN)/python tests/kernels/plant_faults.py
@@ -50,7 +51,7 @@ EDITOR := --model Qwen/Qwen-Image-Edit-2511 --load-format dummy
 GLM := --model zai-org/GLM-Image --load-format dummy
 BAGEL := --model ByteDance-Seed/BAGEL-7B-MoT --load-format dummy
 SIZES := --size 1024 --size 1328 --size 512
-FP8 := --mode fp8 --mode fp8-all --mode fp8@22
+FP8 := --repeats 1 --mode fp8 --mode fp8-all --mode fp8@22
 ALONE := --repeats 1 --peer-steps 0 --no-new-shapes
 OTHERS := --also zai-org/GLM-Image --also ByteDance-Seed/BAGEL-7B-MoT
 bench: $(VENV)/.flash $(VENV)/.bench

@@ -11,6 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import omni_rt
 from bagel_cases import CHECKPOINT
+from omni_models.context import Context
+from omni_models.layers.joint_attention import Heads
+from omni_models.tokens.cache import SLOT_BUCKET, CachePool
 from omni_models.tokens.language_model import LanguageModel
 from omni_rt.policy import Limits, Policy, Ticket, cost_of
 from omni_rt.results import Progress
@@ -138,6 +141,16 @@ def test_a_prior_counts_in_the_cost(glm_engine):
     model = glm_engine._model
     one, fifty = (model.resolve({"prompt": "", "num_inference_steps": steps})[0] for steps in (1, 50))
     assert model.most_tokens(one) == 1280 and cost_of(fifty, 1280) < 2.5 * cost_of(one, 1280)
+
+
+def test_a_cache_never_holds_what_was_there_before():
+    pool = CachePool(1, Heads(1, 1, 2), Context.on_host())
+    for _ in range(2):
+        with pool.lend() as cache:
+            for count in (1, SLOT_BUCKET + 1):
+                cache.reserve(count)
+                assert not cache.slots[:, count - 1 :].any()
+                cache.slots.fill_(float("nan"))
 
 
 def in_company(engine, requests, monkeypatch):

@@ -28,6 +28,7 @@ class Cache:
             old, self.place = self.place, self._pool.find(round_up(count, SLOT_BUCKET), self)
             if old and old.start != self.place.start:
                 self.slots[:, : len(old)] = self._pool.slots[:, old.start : old.stop].clone()
+            self.slots[:, len(old) :] = 0  # FlashAttention reads past a sequence, and 0 times NaN is NaN
 
 
 class CachePool:
