@@ -1,5 +1,7 @@
+import gc
 import shutil
 import warnings
+import weakref
 from contextlib import contextmanager
 from math import inf
 from types import SimpleNamespace
@@ -163,6 +165,16 @@ def test_streaming_ends_with_the_request_that_needed_it_or_is_refused(cpu_as_car
     with pytest.raises(omni_rt.EngineError, match="would have to wait on the host"):
         budget.prepare(Workspace(kept=room // 2))
     assert budget.holds(["blocks"])
+
+
+def test_a_context_does_not_keep_its_models_alive(family):
+    context = Context.on_host()
+    modules = [
+        weakref.ref(x) for part in open_model(str(family[0])).build(context)[1] for x in part.module.modules()
+    ]
+    gc.collect()
+    context.budget.drop_caches()
+    assert modules and not any(module() is not None for module in modules)
 
 
 def test_overlapping_limits_leave_none_behind():

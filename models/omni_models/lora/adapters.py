@@ -71,7 +71,10 @@ class Adapters:
     def __init__(self, component: Component, context: Context) -> None:
         self._component, self._context = component, context
         self._kept = lru_cache(MOST_KEPT)(self._load)
-        context.budget.on_shortage(self._kept.cache_clear)
+        context.budget.on_shortage(self._forget)
+
+    def _forget(self) -> None:
+        self._kept.cache_clear()
 
     def __call__(self, choice: Choice) -> Adapter:
         if not choice:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import inf
 from typing import NamedTuple
+from weakref import WeakMethod
 
 import torch
 
@@ -54,7 +55,7 @@ class Budget:
         self.spare = 0  # beside all the weights; negative where they do not fit
         self.placement: Placement | None = None
         self._need, self._recorded, self._ceiling = Workspace(), False, inf
-        self._droppers: list[Callable[[], None]] = []
+        self._droppers: list[WeakMethod[Callable[[], None]]] = []
 
     @contextmanager
     def loading(
@@ -129,11 +130,11 @@ class Budget:
         return self._platform.reserved_memory() + size <= self._ceiling
 
     def on_shortage(self, drop: Callable[[], None]) -> None:
-        """`drop` frees something that can be made again. It is also called when weights move."""
-        self._droppers.append(drop)
+        """The method `drop` frees something that can be made again. It is also called when weights move."""
+        self._droppers.append(WeakMethod(drop))  # a context may outlive the models that were built on it
 
     def drop_caches(self) -> None:
-        for drop in self._droppers:
+        for drop in filter(None, (reference() for reference in self._droppers)):
             drop()
         if self.placement is not None:
             self._platform.release_memory()
