@@ -64,6 +64,10 @@ class Scheduler:
         if self._is_current_thread():
             raise EngineError("on_progress cannot wait for its own engine; submit() there, and wait outside")
 
+    def refuse_if_full(self) -> None:
+        if self.load().waiting >= (most := self._policy.limits.waiting) and not self._runner.has_peers:
+            raise QueueFull(f"{most} requests are waiting, which is max_queued_requests")
+
     def submit(
         self, request: "Request", on_progress: Callable[[Progress], object] | None, cost: int, memory: int
     ) -> Future[Result]:
@@ -71,8 +75,7 @@ class Scheduler:
         with self._changed:
             if self._refusal is not None:
                 raise EngineError(self._refusal)
-            if self.load().waiting >= (most := self._policy.limits.waiting) and not self._runner.has_peers:
-                raise QueueFull(f"{most} requests are waiting, which is max_queued_requests")
+            self.refuse_if_full()
             self._policy.add(entry)
             self._changed.notify()
         return entry.future

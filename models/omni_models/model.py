@@ -31,6 +31,7 @@ class Model(ABC):
     longest_side = resolving.LONGEST_SIDE
     source_counts: range  # how many pictures a request may bring
     takes_lora = False
+    takes_negative_prompt = False
     side_multiple: int
     head_dim: int
 

@@ -1,5 +1,6 @@
 """From an HTTP body, JSON or a multipart form, to plain data."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -12,6 +13,7 @@ from omni_models.errors import RequestError
 
 MOST_BODY_BYTES = 32 * 2**20
 MOST_JSON_VALUES = 100_000  # parsed, `[],` takes twenty times its bytes
+PATIENCE_SECONDS = 20
 TEXT_FIELDS = ("prompt", "negative_prompt", "model", "name", "size", "user")
 PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
@@ -33,8 +35,15 @@ async def _limited(request: Request) -> AsyncGenerator[bytes, None]:
     too_large = HTTPException(413, f"the body is past the limit of {MOST_BODY_BYTES >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
-    received = 0
-    async for chunk in request.stream():
+    received, chunks = 0, request.stream()
+    while True:
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):  # or a stalled upload would hold up a shutdown
+                chunk = await anext(chunks)
+        except StopAsyncIteration:
+            return
+        except TimeoutError:
+            raise HTTPException(408, f"no more of the body came for {PATIENCE_SECONDS} s") from None
         if (received := received + len(chunk)) > MOST_BODY_BYTES:
             raise too_large
         yield chunk

@@ -34,6 +34,8 @@ class Chat:
         fields.set("prompt", " ".join(texts), "messages")
         if pictures:
             fields.set("image", pictures, "messages")
+        if body.get("response_format") == {"type": "text"}:  # OpenAI's default
+            del body["response_format"]
         fields.read(body)
         if fields.reply.get("partial_images"):
             raise RequestError("partial_images is for /v1/images")
@@ -46,7 +48,8 @@ class Chat:
 
     async def events(self, fields: Fields, run: Run) -> AsyncIterator[Json]:
         heading = self._heading("chat.completion.chunk")
-        yield heading | _choice(None, delta={"role": "assistant", "content": ""})
+        text = {"content": ""} if run.request.output == "text" else {}  # clients cannot add a list to it
+        yield heading | _choice(None, delta={"role": "assistant", **text})
         async for update in run.updates():
             if update.progress.text and run.request.output == "text":
                 yield heading | _choice(None, delta={"content": update.progress.text})

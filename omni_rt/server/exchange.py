@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 
 from fastapi import Request, Response
 from pydantic_core import to_json
@@ -51,6 +52,9 @@ class Exchange(Response):
             return
         except Exception as error:
             reply = explain(error, self._fields, self._service)
+            # Its frames hold the pictures, and are in a cycle with the future that holds it.
+            traceback.clear_frames(error.__traceback__)
+            error.__traceback__ = None
             self._metrics.failed(reply["error"]["code"])
             self._counted = True
         finally:

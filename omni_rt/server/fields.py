@@ -31,8 +31,8 @@ SPELLINGS = {
 MODEL_SETTINGS = ("flow_shift", "think", "cfg_img_scale", "cfg_interval", "cfg_renorm_type", "cfg_renorm_min")
 WITHOUT_EFFECT = (
     *("background", "input_fidelity", "moderation", "quality", "style"),
-    *("frequency_penalty", "presence_penalty", "tools"),
-    *("generator_device", "vae_use_slicing", "vae_use_tiling"),
+    *("frequency_penalty", "presence_penalty", "stop", "tools"),
+    *("generator_device", "mm_processor_kwargs", "vae_use_slicing", "vae_use_tiling"),
 )
 # These label a request, or ask for what every reply has, so they get no note.
 LABELS = ("user", "metadata", "store", "stream_options", "return_stage_metrics")
@@ -89,6 +89,10 @@ class Fields:
     def read(self, body: Mapping[str, Any]) -> None:
         settings = list(MODEL_SETTINGS)
         for spelling, value, nest in _leaves(body, "the body"):
+            if (spelling, nest) == ("seed", "sampling_params_list") and self.options.pop(
+                "seed", value
+            ) != value:
+                self.notes.append("a request has one seed, which is the last stage's")
             self.set(_OURS.get(spelling, spelling), value, spelling)
             if spelling not in _KNOWN and nest in ("extra_args", "extra_params"):
                 settings.append(spelling)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -73,7 +74,7 @@ class Service:
             requests = [self.plain_request(output=output) for output in self.model.outputs]
             for name, value in self.settings.defaults.items():
                 if all(getattr(request, name) is None for request in requests):
-                    self.plain_request(**{name: value})  # says why
+                    self.model.resolve({**requests[0].options(), name: value})  # says why
         except RequestError as error:
             raise RequestError(f"default_sampling_params: {error}") from None
 
@@ -92,25 +93,39 @@ class Service:
         options = self._with_defaults(asked)
         if "prompt" not in options:
             raise RequestError("prompt is missing")
-        return self.model.resolve(check_request(options.pop("prompt"), options))
+        options = check_request(options.pop("prompt"), options)
+        idle = self._idle(options)
+        request, notes = self.model.resolve({name: x for name, x in options.items() if name not in idle})
+        return request, notes + [f"{name} has no effect: {idle[name]}" for name in asked if name in idle]
 
-    def _with_defaults(self, asked: Mapping[str, Any]) -> dict[str, Any]:
-        """Only those that would act, since the engine refuses the others."""
+    def _idle(self, options: Mapping[str, Any]) -> dict[str, str]:
+        """What the engine would refuse, and clients send whether or not it can act; and why it cannot."""
         from omni_models.request import TOKEN_OPTIONS
 
-        defaults = self.settings.defaults
+        drawn = self.model.token_defaults(options)
+        why = "the picture's size decides how many tokens are drawn" if drawn else "no tokens are drawn"
+        idle = {name: why for name in TOKEN_OPTIONS if name not in drawn}
+        if not self.model.takes_negative_prompt:
+            idle["negative_prompt"] = "this model is guided away from no prompt"
+        elif options.get("guidance_scale", inf) <= 1:
+            idle["negative_prompt"] = "guidance is off"
+        return idle
+
+    def _with_defaults(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """Only those that are for this kind of request."""
+        from omni_models.request import PICTURE_OPTIONS
+
+        defaults, left_out = (
+            dict(self.settings.defaults),
+            {"height", "width"} if asked.get("image") else set(),
+        )
+        settings = defaults.get("extra_args", {})
         if asked.get("output", defaults.get("output")) == "text":
-            kept = {name: defaults[name] for name in (*TOKEN_OPTIONS, "seed", "output") if name in defaults}
+            left_out, settings = set(PICTURE_OPTIONS), {k: x for k, x in settings.items() if k == "think"}
             # Chat clients send `n: 1` with every request.
-            return kept | {name: x for name, x in asked.items() if (name, x) != ("num_images_per_prompt", 1)}
-        extra_args = defaults.get("extra_args", {}) | asked.get("extra_args", {})
-        options = {**defaults, **asked, "extra_args": extra_args}
-        idle = set(TOKEN_OPTIONS) - self.model.token_defaults(options).keys()
-        if asked.get("image"):
-            idle |= {"height", "width"}
-        if isinstance(scale := asked.get("guidance_scale"), int | float) and scale <= 1:
-            idle.add("negative_prompt")
-        return {name: value for name, value in options.items() if name in asked or name not in idle}
+            asked = {name: x for name, x in asked.items() if (name, x) != ("num_images_per_prompt", 1)}
+        kept = {name: x for name, x in defaults.items() if name not in left_out}
+        return {**kept, **asked, "extra_args": settings | asked.get("extra_args", {})}
 
     async def submit(self, asked: Mapping[str, Any], previews: int | None = None) -> Run:
         run = Run(previews)
@@ -126,6 +141,7 @@ class Service:
             raise Unavailable(
                 "the model is still loading" if self._engine is None else "the engine has stopped"
             )
+        self._engine._scheduler.refuse_if_full()  # before the pictures are decoded
         files = [*asked.get("image", ()), asked.get("mask_image")]
         pixels = sum(count_pixels(file) for file in files if isinstance(file, bytes))
         if pixels > MOST_REQUEST_PIXELS:

@@ -1,14 +1,17 @@
 """Starting, overload, failure and stopping."""
 
+import gc
 import signal
 import socket
 import threading
+import weakref
 from contextlib import closing
 
 import openai
 import pytest
 
 from bagel_cases import CHECKPOINT
+from omni_rt import options
 from omni_rt.runners.local import LocalRunner
 from omni_rt.server import exchange, service
 from omni_rt.server.run import Run
@@ -96,6 +99,29 @@ def test_waiting_pictures_have_a_budget(server, monkeypatch):
         assert "fill the memory" in server.call(EDIT, edit).json["error"]["message"]
     wait_until(lambda: not server.unfinished())
     assert server.call(EDIT, edit).status == 200
+
+
+def test_a_stalled_upload_is_408(server, monkeypatch):
+    monkeypatch.setattr("omni_rt.server.bodies.PATIENCE_SECONDS", 0.05)
+    assert server.call(DRAW, b"{", {"Content-Length": "99"}).status == 408
+
+
+def test_a_refused_request_keeps_no_picture(server, monkeypatch):
+    read, pictures = options.read_picture, []
+
+    def watched(*given):
+        pictures.append(weakref.ref(picture := read(*given)))
+        return picture
+
+    monkeypatch.setattr(options, "read_picture", watched)
+    gc.disable()
+    try:
+        assert (
+            server.call(EDIT, {"prompt": "x", "image": data_url(scene(64, 64)), "width": 9000}).status == 400
+        )
+        wait_until(lambda: pictures[0]() is None, 2)
+    finally:
+        gc.enable()
 
 
 def test_a_silent_stream_is_pinged(server, monkeypatch):

@@ -99,6 +99,12 @@ def test_defaults_apply_only_where_they_would_act():
     assert (demo().negative_prompt, demo(guidance_scale=1).negative_prompt) == ("blue", None)
 
 
+def test_a_default_thought_comes_before_text_too():
+    defaults = {"think": True, "flow_shift": 2}
+    service = Service(Settings.read({"model": str(CHECKPOINT), "default_sampling_params": defaults}))
+    assert service.plain_request(output="text").extra_args == {"think": True}
+
+
 def test_the_benchmark_reads_a_pictures_figures_before_the_replys():
     item = {"image_url": {"url": "data:"}, "stage_durations": {"queue_wait_ms": 500, "diffuse": 2}}
     top = {"metrics": {"stage_durations": {"other": 9}, "peak_memory_mb": 7}}

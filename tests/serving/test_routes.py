@@ -199,6 +199,22 @@ def test_a_thought_stays_out_of_a_chats_pictures(server, direct):
     assert last.metrics["think_text"] == expected.text
 
 
+def test_what_clients_always_send_is_noted_and_changes_nothing(server, direct):
+    idle = {"negative_prompt": "blur", "do_sample": False, "max_think_tokens": 9, "mm_processor_kwargs": {}}
+    fields = idle | {"response_format": {"type": "text"}, "sampling_params_list": [{"seed": 1}, {"seed": 2}]}
+    reply = server.call(CHAT, {"messages": user("x"), **fields}).json
+    (item,) = reply["choices"][0]["message"]["content"]
+    assert_same_picture(opened(item["image_url"]["url"]), direct("x", seed=2).images[0])
+    noted = {note.split()[0] for note in reply["metrics"]["notes"]}
+    assert noted == {"negative_prompt", "temperature", "max_tokens", "mm_processor_kwargs", "a"}
+
+
+def test_the_clients_stream_helper_keeps_a_picture(server):
+    with server.openai.chat.completions.stream(model="tiny", messages=user("x")) as stream:
+        (item,) = stream.get_final_completion().choices[0].message.content
+    assert opened(item["image_url"]["url"]).size == (48, 32)
+
+
 def png_that_claims(width, height):
     whole = png(Image.new("RGB", (1, 1)))
     header = b"IHDR" + struct.pack(">II", width, height) + whole[24:29]
@@ -223,7 +239,7 @@ BAD = [
     (DRAW, {"extra_body": [1]}, "extra_body", "must be an object"),
     (DRAW, {"extra_params": {"strength": 1}}, "strength", "unknown extra_args key"),
     (DRAW, {"cfg_img_scale": "high"}, "cfg_img_scale", "valid number"),
-    (DRAW, {"negative_prompt": "blur"}, "negative_prompt", "this server takes no"),
+    (DRAW, {"negative_prompt": 7}, "negative_prompt", "valid string"),
     (DRAW, {"response_format": "url"}, "response_format", "b64_json"),
     (DRAW, {"partial_images": 1}, "partial_images", "needs stream"),
     (DRAW, {"stream": True, "seed": -1}, "seed", "equal to 0"),

@@ -48,6 +48,7 @@ def _read_encoder_config(checkpoint: Checkpoint) -> Qwen2_5_VLConfig:
 
 class QwenImage(Model):
     takes_lora = True
+    takes_negative_prompt = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
