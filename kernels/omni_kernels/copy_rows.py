@@ -16,7 +16,7 @@ def reference(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: 
 
 
 @jit(do_not_specialize=["source_count", "target_count"])
-def _kernel(
+def _copy_rows_kernel(
     source_ptr: tl.tensor,
     source_rows_ptr: tl.tensor,
     target_ptr: tl.tensor,
@@ -53,7 +53,7 @@ def copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: 
 
     source = dense_rows(source)
     with on_device_of(source):
-        _kernel[(len(source_rows),)](
+        _copy_rows_kernel[(len(source_rows),)](
             *(source, dense_rows(source_rows), target, dense_rows(target_rows)),
             *(len(source), len(target), source.stride(0)),
             WIDTH=source.shape[1],

@@ -38,7 +38,7 @@ def reference(q: Tensor, cache: Tensor, first: Tensor, last: Tensor) -> Tensor:
 
 
 @jit(do_not_specialize=["slots"])
-def _split_kernel(
+def _decode_split_kernel(
     q_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     first_ptr: tl.tensor,
@@ -88,7 +88,7 @@ def _split_kernel(
 
 
 @jit
-def _merge_kernel(
+def _decode_merge_kernel(
     totals_ptr: tl.tensor,
     softmax_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -132,7 +132,7 @@ def decode_attention(q: Tensor, cache: Tensor, first: Tensor, last: Tensor) -> T
     block_dim = max(next_power_of_2(dim), 16)
     shared = {"DIM": dim, "SPLITS": SPLITS, "BLOCK_DIM": block_dim, **overlapping(q)}
     with on_device_of(q):
-        _split_kernel[(SPLITS, kv_heads, rows)](
+        _decode_split_kernel[(SPLITS, kv_heads, rows)](
             *(q.contiguous(), cache, first.contiguous(), last.contiguous(), totals, softmax),
             *(len(cache), dim**-0.5 * math.log2(math.e)),
             KV_HEADS=kv_heads,
@@ -142,5 +142,5 @@ def decode_attention(q: Tensor, cache: Tensor, first: Tensor, last: Tensor) -> T
             BLOCK_GROUP=max(next_power_of_2(heads // kv_heads), 16),
             **shared,
         )
-        _merge_kernel[(rows * heads,)](totals, softmax, out, **shared)
+        _decode_merge_kernel[(rows * heads,)](totals, softmax, out, **shared)
     return out

@@ -74,7 +74,7 @@ def _widen(bits: tl.tensor, BIAS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor
 
 
 @jit(do_not_specialize=["row_count"])
-def _kernel(
+def _fused_linear_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -165,7 +165,7 @@ def fused_linear(
     tiles = platform.matvec_tiles(weight.dtype)
     bits = weight if weight_scales is None else weight.view(torch.int8)
     with on_device_of(x):
-        _kernel[(-(-len(weight) // tiles.rows),)](
+        _fused_linear_kernel[(-(-len(weight) // tiles.rows),)](
             *(None if t is None else t.contiguous() for t in (normed, bits, bias, weight_scales)),
             *(out, len(x)),
             INPUTS=x.shape[1],

@@ -31,7 +31,7 @@ def reference(
 
 
 @jit(do_not_specialize=["row_count"])
-def _chunk_kernel(
+def _group_chunk_kernel(
     x_ptr: tl.tensor,
     means_ptr: tl.tensor,
     squares_ptr: tl.tensor,
@@ -61,7 +61,7 @@ def _chunk_kernel(
 
 
 @jit(do_not_specialize=["row_count", "chunks"])
-def _merge_kernel(
+def _group_merge_kernel(
     means_ptr: tl.tensor,
     squares_ptr: tl.tensor,
     mean_ptr: tl.tensor,
@@ -90,7 +90,7 @@ def _merge_kernel(
 
 
 @jit(do_not_specialize=["row_count"])
-def _kernel(
+def _group_norm_kernel(
     x_ptr: tl.tensor,
     mean_ptr: tl.tensor,
     variance_ptr: tl.tensor,
@@ -151,14 +151,14 @@ def group_norm(
     by_group = [x.new_empty(groups, dtype=torch.float32) for _ in range(2)]
     out = x if overwrite else torch.empty_like(x)
     with on_device_of(x):
-        _chunk_kernel[(chunks,)](x, *by_chunk, rows, TILES=TILES_PER_CHUNK, **sizes)
-        _merge_kernel[(groups,)](
+        _group_chunk_kernel[(chunks,)](x, *by_chunk, rows, TILES=TILES_PER_CHUNK, **sizes)
+        _group_merge_kernel[(groups,)](
             *(*by_chunk, *by_group, rows, chunks),
             MEMBERS=members,
             CHUNK_ROWS=chunk_rows,
             BLOCK=ELEMENTS_PER_TILE,
         )
-        _kernel[(-(-rows // tile_rows),)](
+        _group_norm_kernel[(-(-rows // tile_rows),)](
             *(x, *by_group, weight.contiguous(), bias.contiguous(), out, rows, eps),
             SILU=silu,
             MEMBERS=members,

@@ -52,7 +52,7 @@ def fp8_reference(*arguments: Any, **options: Any) -> tuple[Tensor, ...]:
 
 
 @jit(do_not_specialize=["update_count"])
-def _kernel(
+def _modulated_norm_kernel(
     x_ptr: tl.tensor,
     update_ptr: tl.tensor,
     gate_ptr: tl.tensor,
@@ -131,7 +131,7 @@ def _run(
     out, scales = new_fp8(x, rows, width) if fp8 else (x.new_empty(rows, width), None)
     block = next_power_of_2(width)
     with on_device_of(x):
-        _kernel[(rows,)](
+        _modulated_norm_kernel[(rows,)](
             *(
                 x,
                 update,

@@ -126,7 +126,7 @@ def _norm_and_turn(
 
 
 @jit(do_not_specialize=["q_out_rows", "kv_out_rows"], do_not_specialize_on_alignment=["kv_rows_ptr"])
-def _kernel(
+def _qk_norm_rope_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
@@ -242,7 +242,7 @@ def _qk_norm_rope(
     q, k, v = (x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v))
     block_heads = min(next_power_of_2(heads), HEADS_PER_PROGRAM)
     with on_device_of(q):
-        _kernel[(count * -(-heads // block_heads),)](
+        _qk_norm_rope_kernel[(count * -(-heads // block_heads),)](
             *(q, k, v, rotation.contiguous(), dense_rows(q_weight), dense_rows(k_weight)),
             *(q_out, dense_rows(q_rows), kv_out, dense_rows(kv_rows), q_out.shape[0], kv_out.shape[0]),
             *(q.stride(0), k.stride(0), v.stride(0), eps),

@@ -55,7 +55,7 @@ def store_scale(scale_ptr: tl.tensor, peak: tl.tensor, dtype: tl.constexpr) -> t
 
 
 @jit(do_not_specialize=["row_count"])
-def _kernel(
+def _quantize_kernel(
     x_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -117,7 +117,7 @@ def quantize(
     x, (values, scales) = dense_rows(x), _new_results(x, rows, activation=activation)
     chunk = max(next_power_of_2(-(-values.shape[1] // MOST_CHUNKS)), 1024)
     with on_device_of(x):
-        _kernel[(len(values),)](
+        _quantize_kernel[(len(values),)](
             *(x, dense_rows(rows), values, scales, len(x), x.stride(0)),
             ACTIVATION=activation,
             WIDTH=values.shape[1],

@@ -46,7 +46,7 @@ def fp8_reference(*arguments: Any, **options: Any) -> tuple[Tensor, ...]:
 
 
 @jit
-def _kernel(
+def _residual_norm_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     update_ptr: tl.tensor,
@@ -100,7 +100,7 @@ def _run(
     out, scales = new_fp8(x, *x.shape) if fp8 else (x.new_empty(x.shape), None)
     block = next_power_of_2(x.shape[1])
     with on_device_of(x):
-        _kernel[(len(x),)](
+        _residual_norm_kernel[(len(x),)](
             *(x.contiguous(), dense_rows(weight), None if update is None else update.contiguous()),
             *(dense_rows(update_weight), residual, out, scales, eps),
             WIDTH=x.shape[1],

@@ -20,7 +20,7 @@ def reference(x: Tensor, weight: Tensor, *, eps: float = 1e-6, silu: bool = Fals
 
 
 @jit(do_not_specialize=["row_count"])
-def _kernel(
+def _rms_norm_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -60,7 +60,7 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, silu: bool = False
     block = next_power_of_2(width)
     rows_per_program = max(ELEMENTS_PER_PROGRAM // block, 1)
     with on_device_of(x):
-        _kernel[(-(-rows // rows_per_program),)](
+        _rms_norm_kernel[(-(-rows // rows_per_program),)](
             *(x, dense_rows(weight), out, rows, x.stride(0), eps),
             WIDTH=width,
             SILU=silu,

@@ -56,7 +56,7 @@ def _highest_floor(
 
 
 @jit
-def _kernel(
+def _sample_kernel(
     logits_ptr: tl.tensor,
     settings_ptr: tl.tensor,
     draws_ptr: tl.tensor,
@@ -136,7 +136,7 @@ def sample(logits: Tensor, settings: Tensor, draws: Tensor, seen: Tensor) -> Ten
     logits, out = dense_rows(logits), logits.new_empty(rows, dtype=torch.int64)
     block = min(next_power_of_2(tokens), LARGEST_BLOCK)
     with on_device_of(logits):
-        _kernel[(rows,)](
+        _sample_kernel[(rows,)](
             *(logits, settings.contiguous(), draws.contiguous(), seen.contiguous()),
             *(settings.new_empty(rows, tokens), out, logits.stride(0)),
             TOKENS=tokens,

@@ -18,7 +18,7 @@ def reference(x: Tensor) -> Tensor:
 
 
 @jit
-def _kernel(
+def _swiglu_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, x_stride: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -40,7 +40,7 @@ def swiglu(x: Tensor) -> Tensor:
 
     x, out = dense_rows(x), x.new_empty(rows, width)
     with on_device_of(x):
-        _kernel[(rows * -(-width // BLOCK),)](
+        _swiglu_kernel[(rows * -(-width // BLOCK),)](
             x, out, x.stride(0), WIDTH=width, BLOCK=BLOCK, num_warps=warps_of(256, x)
         )
     return out

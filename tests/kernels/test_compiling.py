@@ -11,7 +11,8 @@ import pytest
 import omni_kernels
 from posing import GPUS
 
-MULTIPLYING = {"tiled._kernel", "fused_linear._kernel", "decode_attention._split_kernel"}
+ATTENTION = "tiled._attention_kernel"
+MULTIPLYING = {ATTENTION, "fused_linear._fused_linear_kernel", "decode_attention._decode_split_kernel"}
 
 
 @pytest.fixture(scope="module")
@@ -35,4 +36,4 @@ def test_every_kernel_compiles_and_fits(compiled, name):
         if not kernel["wide"]:
             assert bool(kernel["matrix"]) == (kernel["kernel"] in MULTIPLYING), kernel
             assert not kernel["spills"], kernel
-            assert kernel["kernel"] != "tiled._kernel" or gpu.matrix_instruction in kernel["matrix"], kernel
+            assert kernel["kernel"] != ATTENTION or gpu.matrix_instruction in kernel["matrix"], kernel

@@ -63,7 +63,7 @@ def _own_values(
 
 
 @jit(do_not_specialize=["q_count", "k_count"])
-def _kernel(
+def _attention_kernel(
     q_desc: tl.tensor_descriptor,
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
@@ -151,7 +151,7 @@ def run(
 
     out = q.new_empty(q.shape)
     with on_device_of(q):
-        _kernel[(-(-queries.longest // tiles.rows), heads, len(queries.offsets) - 1)](
+        _attention_kernel[(-(-queries.longest // tiles.rows), heads, len(queries.offsets) - 1)](
             *(describe(q, tiles.rows), describe(k, tiles.columns), describe(v, tiles.columns)),
             *(out, queries.offsets, keys.offsets, len(q), len(k), scale * math.log2(math.e)),
             HEADS=heads,
