@@ -16,11 +16,11 @@ from omni_models.errors import EngineError, RequestError
 from . import shortcut
 from .config_file import read_config
 from .flags import messages, run_app, with_flags
-from .launch import joins_launched_ranks
 from .options import EngineOptions, RequestOptions, check_request, split_options
-from .picture_files import check_output, save
+from .pictures.files import check_output, save
 from .results import Progress
-from .server.flags import HostingOptions, ServerOptions, VllmOmniOptions
+from .runners.launch import joins_launched_ranks
+from .server.options import HostingOptions, ServerOptions, VllmOmniOptions
 from .server.settings import Settings
 
 app = typer.Typer(

@@ -22,7 +22,7 @@ from typing_extensions import TypedDict
 from omni_models.errors import RequestError
 from omni_models.validation import refuse_unknown, validate
 
-from .picture_input import read_mask, read_picture
+from .pictures.input import read_mask, read_picture
 
 MOST_LORAS = 16
 MOST_SOURCES = 16  # a model may take fewer; this bounds what is decoded before one is asked
@@ -80,7 +80,7 @@ _Scale = Annotated[Number, Field(strict=True, allow_inf_nan=False)]
 _Loras: Any = Annotated[
     list[tuple[Annotated[str, BeforeValidator(_absolute)], _Scale]], Field(max_length=MOST_LORAS)
 ]
-Picture = str | PathLike[str] | bytes | Image  # `picture_input` checks these, and pydantic lets them by
+Picture = str | PathLike[str] | bytes | Image  # `pictures.input` checks these, and pydantic lets them by
 Text = Annotated[str, Field(max_length=32768), AfterValidator(_encodable)]
 
 

@@ -15,8 +15,8 @@ from omni_models.registry import open_model
 from omni_models.validation import refuse_unknown
 from omni_platforms import choose_devices, platform_of
 
-from .launch import PARALLEL_SIZES, RollCall, joins_launched_ranks, launched_ranks
 from .options import check_engine_options
+from .runners.launch import PARALLEL_SIZES, RollCall, joins_launched_ranks, launched_ranks
 
 MAX_NUM_SEQS = 8
 MAX_QUEUED_REQUESTS = 256

@@ -13,7 +13,7 @@ from omni_models.bagel.transformer import channels_last
 from omni_models.latents import from_patches
 from omni_models.tokens import decoder
 from omni_rt.options import check_request
-from omni_rt.picture_input import read_picture
+from omni_rt.pictures.input import read_picture
 
 
 def check_case(model, pipeline, case):

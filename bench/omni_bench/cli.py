@@ -12,9 +12,9 @@ from omni_models.context import Context
 from omni_models.errors import RequestError
 from omni_platforms import platform_of
 from omni_rt.flags import run_app, with_flags
-from omni_rt.launch import launched_ranks
 from omni_rt.options import EngineOptions
 from omni_rt.plan import Plan
+from omni_rt.runners.launch import launched_ranks
 
 from .families import family_of
 from .families.base import DiffusersFamily, Family
@@ -94,10 +94,10 @@ def kernels_command(
     from . import kernels
 
     setup = Setup("kernels", model, sizes, json, options)
-    workloads = [(setup.family.model, setup.steps)]
+    workloads = [(setup.family, setup.steps)]
     for name in also or []:
         family = family_of(Plan.make(name, options).model)
-        workloads.append((family.model, _steps(family, None, None)))
+        workloads.append((family, _steps(family, None, None)))
     with setup.context.platform.activated():
         kernels.run(workloads, setup.context, seconds, compiled, setup.report)
 
@@ -139,8 +139,7 @@ def model_command(
     **options: Any,
 ) -> None:
     """Whole guided requests, beside the floor and diffusers."""
-    from . import bagel
-    from . import model as beside_diffusers
+    from . import beside_diffusers, beside_plain
     from .modes import parse_mode, time_modes
     from .requests import Effort
 
@@ -148,7 +147,7 @@ def model_command(
     setup = Setup("model", model, sizes, json, options, sources)
     effort = Effort(steps, repeats, peer_steps, compiled, new_shapes)
     others, large_size = list(map(parse_mode, modes or [])), None if large is None else _parse_size(large)
-    benchmark: Any = beside_diffusers if isinstance(setup.family, DiffusersFamily) else bagel
+    benchmark: Any = beside_diffusers if isinstance(setup.family, DiffusersFamily) else beside_plain
     with setup.context.platform.activated():
         rows = benchmark.run(setup.family, setup.options, setup.steps, effort, setup.context, setup.report)
     if others:

@@ -1,8 +1,7 @@
-"""The calls that each family makes of the kernels, at its own shapes."""
+"""A call of each kernel at any shape, with the bytes that it must move and the arithmetic it must do."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -165,44 +164,3 @@ class Cases:
                 yield self.fused_linear(rows, *shape, form)
         yield self.decode_attention(*config.attention_heads)
         yield self.sample(choices)
-
-
-def _qwen_image(cases: Cases, steps: list[GuidedStep]) -> Iterator[Case]:
-    for step in steps:
-        yield cases.modulated_norm(step.image_rows, step.width)
-        yield cases.qk_norm_rope(step, weighted=True, halves=False)
-        yield cases.linear_gelu(step.image_rows, step.width)
-        yield cases.rms_norm(prod(step.size), 96, silu=True)  # the autoencoder's last level
-    rows, width = steps[0].image_rows, steps[0].width
-    yield cases.rms_norm(PROMPT_ROWS, cases.model.denoiser_config.joint_attention_dim, silu=False)
-    yield cases.modulated_norm(rows, width, fp8=True)
-    yield cases.quantize(rows, 4 * width, "gelu")
-    yield cases.fp8_linear(rows, 3 * width, width)
-
-
-def _glm_image(cases: Cases, steps: list[GuidedStep]) -> Iterator[Case]:
-    for step in steps:
-        yield cases.modulated_norm(step.image_rows, step.width)
-        yield cases.qk_norm_rope(step, weighted=False, halves=True)
-        yield cases.linear_gelu(step.image_rows, step.width)
-        yield cases.copy_rows(step)
-        yield cases.group_norm(prod(step.size), 128)  # the autoencoder's last level
-    yield from cases.decoding(cases.model.denoiser_config.prior_vq_quantizer_codebook_size)
-
-
-def _bagel(cases: Cases, steps: list[GuidedStep]) -> Iterator[Case]:
-    mlp_width = cases.model.language_config.mlp_width
-    for step in steps:
-        yield cases.residual_norm(step.image_rows, step.width)
-        yield cases.qk_norm_rope(step, weighted=True, halves=True)
-        yield cases.swiglu(step.image_rows, mlp_width)
-        yield cases.copy_rows(step)
-    yield cases.residual_norm(steps[0].image_rows, steps[0].width, fp8=True)
-    yield cases.quantize(steps[0].image_rows, mlp_width, "swiglu")
-    yield from cases.decoding(cases.model.tokenizer.tokens)
-
-
-def cases_of(model: Any, steps: list[GuidedStep], context: Context) -> list[Case]:
-    """The FP8 ops are at the first step's size only."""
-    of_family = {"QwenImage": _qwen_image, "GlmImage": _glm_image, "Bagel": _bagel}[type(model).__name__]
-    return list(of_family(Cases(model, context), steps))

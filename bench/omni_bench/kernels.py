@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
 from omni_kernels.samples import Sample
 from omni_models.context import Context
 
-from .kernel_cases import Case, cases_of
+from .families.base import Family
+from .kernel_cases import Case, Cases
 from .kernel_peers import in_liger, in_torch, why_no_liger
 from .report import Report, Row
 from .timing import Call, replayed, seconds_in_turns
@@ -70,13 +70,12 @@ def _attention(step: GuidedStep, context: Context, duration: float) -> Row:
 
 @torch.no_grad()
 def run(
-    workloads: list[tuple[Any, list[GuidedStep]]],
+    workloads: list[tuple[Family, list[GuidedStep]]],
     context: Context,
     duration: float,
     compiled: bool,
     report: Report,
 ) -> None:
-    """`workloads` are models, each with its steps."""
     ceilings = {
         "copy_GB/s": copy_rate(context, HOT * duration) / 1e9,
         "linear_TFLOP/s": linear_rate(workloads[0][1][0], context, HOT * duration) / 1e12,
@@ -84,17 +83,17 @@ def run(
     report.add(CEILINGS, [ceilings])
 
     def ops() -> Iterator[Row]:
-        for model, steps in workloads:
-            for case in cases_of(model, steps, context):
-                names = {"op": case.op, "model": type(model).__name__, "shape": case.shape}
+        for family, steps in workloads:
+            for case in family.kernel_cases(Cases(family.model, context), steps):
+                names = {"op": case.op, "model": family.name, "shape": case.shape}
                 yield names | _measure(case, context, ceilings, duration, compiled)
 
     report.add(OPS, sorted(ops(), key=lambda row: row["op"]))
     report.add(
         ATTENTION,
         [
-            {"model": type(model).__name__, "size": step.label, **_attention(step, context, HOT * duration)}
-            for model, steps in workloads
+            {"model": family.name, "size": step.label, **_attention(step, context, HOT * duration)}
+            for family, steps in workloads
             for step in steps
         ],
     )

@@ -9,7 +9,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from .latents import Autoencoder, draw_noise, require_finite
+from .autoencoder import Autoencoder
+from .latents import draw_noise, require_finite
 from .masking import feather, paste_inside, touched_cells
 from .request import Output, Request, Step
 from .step_cache import StepCache

@@ -26,7 +26,6 @@ from .request import Pipeline, Request
 class Model(ABC):
     """A checkpoint whose small files have been read: enough to judge a request before any weights load."""
 
-    defaults: dict[str, Any]  # for pictures
     outputs: tuple[str, ...] = ("image",)
     longest_side = resolving.LONGEST_SIDE
     source_counts: range  # how many pictures a request may bring
@@ -35,9 +34,12 @@ class Model(ABC):
     side_multiple: int
     head_dim: int
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, steps: int, guidance_scale: float) -> None:
+        """`steps` and `guidance_scale` are those that the model's authors recommend."""
         self.checkpoint = checkpoint
         self.card = checkpoint.config("card.json", Card) if checkpoint.has("card.json") else Card()
+        usual = {"num_inference_steps": steps, "guidance_scale": guidance_scale}
+        self.defaults: dict[str, Any] = {"height": 1024, "width": 1024, **usual, **self.card.defaults}
 
     @abstractmethod
     def fits(self, layout: Layout) -> bool: ...
@@ -72,13 +74,6 @@ class Model(ABC):
     def notes_on(self, request: Request) -> list[str]:
         return []
 
-    def without_negative_prompt(self, request: Request) -> Request:
-        if (request.negative_prompt or "").strip():
-            raise RequestError(
-                f"{self.checkpoint.name} takes no negative_prompt: it is guided away from no prompt"
-            )
-        return replace(request, negative_prompt=None, guidance_scale=max(request.guidance_scale, 1.0))
-
     def load(self, context: Context, room: int | None = None) -> Pipeline:
         """Within `room` bytes of the device, by default all that is free."""
         room, platform = find_room(context.platform, None) if room is None else room, context.platform
@@ -90,8 +85,7 @@ class Model(ABC):
         self.require_room(size - room, Context.on_host().platform.total_memory(), "the host")
         for component in components:
             open_checked(self.checkpoint, component)
-        defaults: dict[str, Any] = {**self.defaults, **self.card.defaults}
-        usual = self.workspace(Request("", 0, **defaults), context.dtype)
+        usual = self.workspace(Request("", 0, **self.defaults), context.dtype)
         with context.budget.loading(stacks, room - size + movable, usual, platform, context.groups.everyone):
             load(self.checkpoint, components, context)
         return pipeline

@@ -23,17 +23,21 @@ def fill_in(model: "Model", options: Mapping[str, Any]) -> tuple[Request, list[s
         raise RequestError(f"{model.checkpoint.name} cannot give output={output!r}; Bagel can")
     if options.get("lora") and not model.takes_lora:
         raise RequestError(f"{model.checkpoint.name} takes no lora; Qwen-Image and its editors do")
-    token_defaults = model.token_defaults(options)
-    _refuse_idle(model, options, token_defaults)
+    idle = idle_options(model, options)
+    for name, value in options.items():
+        if name in idle and (name != "negative_prompt" or value.strip()):  # a blank one asks for nothing
+            raise RequestError(f"{name} has no effect on this request: {idle[name]}")
     _check_sources(model, options.get("image", ()), options.get("mask_image"))
-    chosen: dict[str, Any] = {"seed": secrets.randbelow(2**32), **token_defaults, **options}
+    chosen: dict[str, Any] = {"seed": secrets.randbelow(2**32), **model.token_defaults(options)}
+    chosen |= {name: value for name, value in options.items() if name not in idle}
     if output == "text":
         return Request(**chosen), []
 
     size, notes = _rounded_sides(model, options)
     if options.get("image"):
         size = _size_of_edit(model, options, size, notes)
-    chosen = {**model.defaults, **model.card.defaults, **chosen, **size}
+    chosen = {**model.defaults, **chosen, **size}
+    chosen["guidance_scale"] = max(chosen["guidance_scale"], 1.0)
     request = Request(**chosen)
     if request.width * request.height > MOST_PIXELS:
         raise RequestError(
@@ -43,18 +47,20 @@ def fill_in(model: "Model", options: Mapping[str, Any]) -> tuple[Request, list[s
     return request, notes + model.card.notes_on(request.prompt, (request.width, request.height))
 
 
-def _refuse_idle(model: "Model", options: Mapping[str, Any], token_defaults: Mapping[str, Any]) -> None:
-    for name in options:
-        if name in PICTURE_OPTIONS and options.get("output") == "text":
-            why = "its output is text"
-        elif name not in TOKEN_OPTIONS or name in token_defaults:
-            continue
-        elif token_defaults:
-            why = "the picture's size decides how many tokens are drawn"
-        else:
-            unless = " without extra_args={'think': True}" if "text" in model.outputs else ""
-            why = f"it draws no tokens{unless}"
-        raise RequestError(f"{name} has no effect on this request: {why}")
+def idle_options(model: "Model", options: Mapping[str, Any]) -> dict[str, str]:
+    """Those that could not act on such a request, and why."""
+    if drawn := model.token_defaults(options):
+        why = "the picture's size decides how many tokens are drawn"
+    else:
+        why = "no tokens are drawn" + " without extra_args={'think': True}" * ("text" in model.outputs)
+    idle = {name: why for name in TOKEN_OPTIONS if name not in drawn}
+    if options.get("output") == "text":
+        idle |= dict.fromkeys(PICTURE_OPTIONS, "the output is text")
+    elif not model.takes_negative_prompt:
+        idle["negative_prompt"] = "this model is guided away from no prompt"
+    elif {**model.defaults, **options}["guidance_scale"] <= 1:
+        idle["negative_prompt"] = "guidance_scale is not above 1"
+    return idle
 
 
 def _check_sources(model: "Model", sources: Sequence[Image], mask: Image | None) -> None:

@@ -45,6 +45,11 @@ def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> 
             raise RequestError(f"unknown {what} {name!r}; {hint}")
 
 
+def check_length(option: str, tokens: int, limit: int) -> None:
+    if tokens > limit:
+        raise RequestError(f"{option} is {tokens} tokens long; the limit is {limit}")
+
+
 def check_extra_args(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """Check them against the dataclass `kind`, and add its defaults that are not None."""
     refuse_unknown(given, (field.name for field in fields(kind)), "extra_args key")

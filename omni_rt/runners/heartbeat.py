@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
-from ..launch import RollCall
+from .launch import RollCall
 
 BEAT_SECONDS = 0.5
 SILENCE_SECONDS = 7.0

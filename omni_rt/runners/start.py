@@ -1,8 +1,8 @@
 """Which runner a plan needs."""
 
-from ..launch import launched_ranks
 from ..plan import Plan
 from . import Runner
+from .launch import launched_ranks
 from .local import LocalRunner
 from .torchrun import TorchrunRunner
 from .workers import WorkerRunner

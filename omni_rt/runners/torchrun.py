@@ -20,11 +20,11 @@ from omni_models.request import Request
 from omni_platforms import platform_of
 from omni_platforms.collectives import HOST_BACKEND, HOST_LOOPBACK, DistributedGroup
 
-from ..launch import RollCall, launched_ranks
 from ..plan import Plan
 from ..results import Progress, Result
 from . import Broken
 from .heartbeat import Heartbeat
+from .launch import RollCall, launched_ranks
 from .local import LocalRunner
 
 

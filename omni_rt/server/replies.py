@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from PIL.Image import Image
 
-from ..picture_encoding import encode
+from ..pictures.encoding import encode
 from ..results import Result
 from .fields import Fields
 from .run import Run

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from math import inf
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -12,10 +11,10 @@ from PIL import Image
 from omni_models.errors import EngineError, RequestError
 
 from ..engine import Engine
-from ..launch import launched_ranks
 from ..options import check_request
-from ..picture_decoding import count_pixels
+from ..pictures.decoding import count_pixels
 from ..policy import Load
+from ..runners.launch import launched_ranks
 from ..scheduler import QueueFull
 from .run import Run
 from .settings import Settings
@@ -101,24 +100,17 @@ class Service:
     def _idle(self, options: Mapping[str, Any]) -> dict[str, str]:
         """What the engine would refuse, and clients send whether or not it can act; and why it cannot."""
         from omni_models.request import TOKEN_OPTIONS
+        from omni_models.resolving import idle_options
 
-        drawn = self.model.token_defaults(options)
-        why = "the picture's size decides how many tokens are drawn" if drawn else "no tokens are drawn"
-        idle = {name: why for name in TOKEN_OPTIONS if name not in drawn}
-        if not self.model.takes_negative_prompt:
-            idle["negative_prompt"] = "this model is guided away from no prompt"
-        elif options.get("guidance_scale", inf) <= 1:
-            idle["negative_prompt"] = "guidance is off"
-        return idle
+        idle = idle_options(self.model, options)
+        return {name: idle[name] for name in ("negative_prompt", *TOKEN_OPTIONS) if name in idle}
 
     def _with_defaults(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """Only those that are for this kind of request."""
         from omni_models.request import PICTURE_OPTIONS
 
-        defaults, left_out = (
-            dict(self.settings.defaults),
-            {"height", "width"} if asked.get("image") else set(),
-        )
+        defaults = self.settings.defaults
+        left_out = {"height", "width"} if asked.get("image") else set()
         settings = defaults.get("extra_args", {})
         if asked.get("output", defaults.get("output")) == "text":
             left_out, settings = set(PICTURE_OPTIONS), {k: x for k, x in settings.items() if k == "think"}

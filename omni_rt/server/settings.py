@@ -11,7 +11,7 @@ from omni_models.validation import refuse_unknown, validate
 
 from ..options import EngineOptions, RequestOptions, check_engine_options
 from .fields import Fields
-from .flags import ServerOptions, VllmOmniOptions
+from .options import ServerOptions, VllmOmniOptions
 
 VLLM_BACKENDS = {"FLASH_ATTN": "flash-attn", "TORCH_SDPA": "sdpa"}
 USUAL_CACHE_THRESHOLD = 0.2
@@ -32,10 +32,8 @@ class Settings:
     def read(cls, given: Mapping[str, Any]) -> "Settings":
         kinds = (ServerOptions, VllmOmniOptions, EngineOptions)
         refuse_unknown(given, ["model", *(name for kind in kinds for name in kind.__annotations__)], "option")
-        own, theirs = (
-            validate(ServerOptions, given, RequestError),
-            validate(VllmOmniOptions, given, RequestError),
-        )
+        own = validate(ServerOptions, given, RequestError)
+        theirs = validate(VllmOmniOptions, given, RequestError)
         lora_dir = Path(folder).expanduser().absolute() if (folder := own.get("lora_dir")) else None
         if lora_dir is not None and not lora_dir.is_dir():
             raise RequestError(f"lora_dir {lora_dir} is not a folder")

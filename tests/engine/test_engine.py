@@ -198,7 +198,7 @@ def test_numpy_numbers_and_the_longest_prompt_are_accepted(engine):
         ({"num_inference_steps": 0}, "num_inference_steps"),
         ({"num_images_per_prompt": 65}, "num_images_per_prompt"),
         ({"guidance_scale": float("nan")}, "guidance_scale: .* finite"),
-        ({"guidance_scale": 1, "negative_prompt": "blur"}, "no effect unless guidance_scale"),
+        ({"guidance_scale": 1, "negative_prompt": "blur"}, "no effect .* guidance_scale is not above"),
         ({"heigth": 64}, "unknown option 'heigth'; did you mean 'height'"),
         ({"dtype": "float32"}, r"dtype is an option of Engine\(\)"),
         ({"extra_args": {"flowshift": 3}}, "did you mean 'flow_shift'"),

@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image, ImageCms, ImageFile, WebPImagePlugin
 
 from omni_models.errors import RequestError
-from omni_rt.picture_input import read_mask, read_picture
+from omni_rt.pictures.input import read_mask, read_picture
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8))
 WHITE, RED = [255, 255, 255], [255, 0, 0]

@@ -167,7 +167,7 @@ def test_a_mask_keeps_all_outside_it(bagel, small_sources):
     [
         ({"width": 1040}, "width must be from 16 to 1024"),
         ({"num_inference_steps": 1}, "at least 2"),
-        ({"negative_prompt": "blurry"}, "takes no negative_prompt"),
+        ({"negative_prompt": "blurry"}, "negative_prompt has no effect .* away from no prompt"),
         ({"max_tokens": 5}, "max_tokens has no effect .* without extra_args"),
         ({"output": "text", "height": 64}, "height has no effect .* output is text"),
         ({"output": "text", "extra_args": {"cfg_img_scale": 2}}, "'cfg_img_scale' has no effect"),

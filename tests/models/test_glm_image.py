@@ -126,7 +126,7 @@ def test_quoted_spans_are_bytes():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"negative_prompt": "blurry"}, "takes no negative_prompt"),
+        ({"negative_prompt": "blurry"}, "negative_prompt has no effect .* away from no prompt"),
         ({"prompt": "7" * 2049}, "2049 tokens long; the limit is 2048"),
         ({"prompt": '"' + "'" + "7" * 1100 + "'" + '"'}, "quoted text is 2206 bytes"),
         ({"prompt": "a <|image|>"}, r"holds <\|image\|>"),

@@ -15,9 +15,10 @@ from torch import nn
 import omni_rt
 from lora_files import random_lora, write_lora
 from omni_bench.peer import level_differences
+from omni_models.autoencoder import Autoencoder
 from omni_models.checkpoint.loading import weights_size
 from omni_models.context import Context
-from omni_models.latents import Autoencoder, draw_noise
+from omni_models.latents import draw_noise
 from omni_models.memory.budget import Budget, Workspace
 from omni_models.memory.pager import Pager
 from omni_models.memory.placement import Placement, Stack

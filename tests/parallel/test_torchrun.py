@@ -12,7 +12,7 @@ from PIL import Image
 
 from omni_platforms.collectives import HOST_LOOPBACK
 from omni_rt import EngineError
-from omni_rt.launch import RollCall
+from omni_rt.runners.launch import RollCall
 from pictures import assert_same_picture
 from processes import PATIENCE, assert_all_end, program
 from tiny_checkpoint import SMALL

@@ -13,8 +13,8 @@ from PIL import Image
 from bagel_cases import CHECKPOINT
 from omni_bench.serve_client import read_reply
 from omni_rt import RequestError, cli
-from omni_rt.picture_encoding import encode
-from omni_rt.picture_input import read_picture
+from omni_rt.pictures.encoding import encode
+from omni_rt.pictures.input import read_picture
 from omni_rt.server.attachments import find_adapters
 from omni_rt.server.service import Service
 from omni_rt.server.settings import Settings

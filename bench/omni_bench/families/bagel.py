@@ -17,6 +17,7 @@ from omni_models.latents import PATCH, Size
 from omni_models.layers.embeddings import Grid
 from omni_models.layers.guidance import own_branches
 
+from ..kernel_cases import Case, Cases
 from ..workload import PROMPT_DIGITS, GuidedStep, language_shapes
 from .base import Family, exact_rows, grid_of
 
@@ -45,6 +46,17 @@ class BagelFamily(Family):
         block = config.layers, config.attention_heads, language_shapes(config)
         lengths = [own] * len(pasts), [own + past for past in pasts]
         return GuidedStep(*block, size, sources, len(pasts) * (own - MARKERS), *lengths)
+
+    def kernel_cases(self, cases: Cases, steps: list[GuidedStep]) -> Iterator[Case]:
+        mlp_width = self.model.language_config.mlp_width
+        for step in steps:
+            yield cases.residual_norm(step.image_rows, step.width)
+            yield cases.qk_norm_rope(step, weighted=True, halves=True)
+            yield cases.swiglu(step.image_rows, mlp_width)
+            yield cases.copy_rows(step)
+        yield cases.residual_norm(steps[0].image_rows, steps[0].width, fp8=True)
+        yield cases.quantize(steps[0].image_rows, mlp_width, "swiglu")
+        yield from cases.decoding(self.model.tokenizer.tokens)
 
     def arguments(self, denoiser: Any, grid: Grid, sigma: float) -> tuple[Any, ...]:
         context = denoiser.context

@@ -1,7 +1,7 @@
 """The questions that each family answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
@@ -18,6 +18,7 @@ from omni_models.layers.embeddings import Grid
 from omni_models.layers.joint_attention import Heads
 
 from .. import peer
+from ..kernel_cases import Case, Cases
 from ..workload import GuidedStep, block_shapes
 
 
@@ -42,9 +43,14 @@ class Family(ABC):
 
     def __init__(self, model: Any) -> None:
         self.model, self.checkpoint = model, model.checkpoint
+        self.name = type(model).__name__
 
     @abstractmethod
     def step(self, size: Size, sources: int) -> GuidedStep: ...
+
+    @abstractmethod
+    def kernel_cases(self, cases: Cases, steps: list[GuidedStep]) -> Iterator[Case]:
+        """The calls that it makes of the kernels; of the FP8 ones, at the first step's size only."""
 
     @abstractmethod
     def arguments(self, denoiser: Any, grid: Grid, sigma: float) -> tuple[Any, ...]:

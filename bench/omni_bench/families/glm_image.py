@@ -20,6 +20,7 @@ from omni_models.layers.embeddings import Grid
 from omni_models.layers.guidance import own_branches
 
 from .. import peer
+from ..kernel_cases import Case, Cases
 from ..workload import GuidedStep, noise_pictures
 from .base import DiffusersFamily, Variant, exact_rows, grid_of
 
@@ -67,6 +68,15 @@ class GlmFamily(DiffusersFamily):
         length = prod(grid_of(size)) + 1
         cached = sources * prod(grid_of(self.model.process.source_size(size, prod(size))))
         return GuidedStep(*self.block, size, sources, 2 * length, [length] * 2, [length + cached, length])
+
+    def kernel_cases(self, cases: Cases, steps: list[GuidedStep]) -> Iterator[Case]:
+        for step in steps:
+            yield cases.modulated_norm(step.image_rows, step.width)
+            yield cases.qk_norm_rope(step, weighted=False, halves=True)
+            yield cases.linear_gelu(step.image_rows, step.width)
+            yield cases.copy_rows(step)
+            yield cases.group_norm(prod(step.size), 128)  # the autoencoder's last level
+        yield from cases.decoding(self.config.prior_vq_quantizer_codebook_size)
 
     def variants(self) -> list[Variant]:
         return [*super().variants(), Variant("repaired", compiled=True, changed=_tables_on_device)]

@@ -20,6 +20,7 @@ from omni_models.qwen_image.template import PICTURE_CELL
 from omni_models.qwen_image.tokenizer import SOURCE_PIXELS, scaled_to
 
 from .. import peer
+from ..kernel_cases import PROMPT_ROWS, Case, Cases
 from ..workload import GuidedStep, noise_pictures
 from .base import DiffusersFamily, Variant, exact_rows, grid_of
 
@@ -67,6 +68,18 @@ class QwenFamily(DiffusersFamily):
         patches = prod(grid_of(size)) + sources * prod(grid_of(scaled_to(size, SOURCE_PIXELS)))
         lengths = [patches + tokens for tokens in self._text_tokens(size, sources)]
         return GuidedStep(*self.block, size, sources, 2 * patches, lengths, lengths)
+
+    def kernel_cases(self, cases: Cases, steps: list[GuidedStep]) -> Iterator[Case]:
+        for step in steps:
+            yield cases.modulated_norm(step.image_rows, step.width)
+            yield cases.qk_norm_rope(step, weighted=True, halves=False)
+            yield cases.linear_gelu(step.image_rows, step.width)
+            yield cases.rms_norm(prod(step.size), 96, silu=True)  # the autoencoder's last level
+        rows, width = steps[0].image_rows, steps[0].width
+        yield cases.rms_norm(PROMPT_ROWS, self.config.joint_attention_dim, silu=False)
+        yield cases.modulated_norm(rows, width, fp8=True)
+        yield cases.quantize(rows, 4 * width, "gelu")
+        yield cases.fp8_linear(rows, 3 * width, width)
 
     def _inputs(self, grid: Grid, context: Context) -> tuple[list[Tensor], list[Grid], list[Tensor]]:
         """Patches and grids, with a small source's if the model edits, and the encoded prompts."""

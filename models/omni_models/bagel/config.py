@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from ..autoencoder import AutoencoderConfig
+from ..autoencoder.convolutional import Design, GroupNorm, PixelAttention, StackedConv
 from ..checkpoint.source import Shape
-from ..latents import AutoencoderConfig
-from ..layers.convolutional import Design, GroupNorm, PixelAttention, StackedConv
 from ..tokens.language_model import LanguageConfig
 
 LATENT_GRID = 64  # patches a side that the position table holds

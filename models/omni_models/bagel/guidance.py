@@ -7,6 +7,7 @@ import torch
 from pydantic import Field, StrictBool
 from torch import Tensor
 
+from ..layers.guidance import away_from
 from ..schedule import FlowShift
 
 Share = Annotated[float, Field(strict=True, ge=0, le=1)]
@@ -46,14 +47,14 @@ class PictureArgs(TextArgs):
             return full
 
         def away_from_no_image(velocity: Tensor) -> Tensor:
-            return velocity if no_image is None else no_image + self.cfg_img_scale * (velocity - no_image)
+            return velocity if no_image is None else away_from(no_image, velocity, self.cfg_img_scale)
 
         def no_longer_than_full(velocity: Tensor) -> Tensor:
             over = (0, 1) if self.cfg_renorm_type == "global" else 1
             ratio = full.norm(dim=over, keepdim=True) / (velocity.norm(dim=over, keepdim=True) + 1e-8)
             return velocity * ratio.clamp(self.cfg_renorm_min, 1)
 
-        guided = no_text + scale * (full - no_text)
+        guided = away_from(no_text, full, scale)
         if self.cfg_renorm_type == "text_channel":
             return away_from_no_image(no_longer_than_full(guided))
         return no_longer_than_full(away_from_no_image(guided))

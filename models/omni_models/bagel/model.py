@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
+from ..autoencoder import Autoencoder
 from ..checkpoint.loading import Component
 from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import RequestError
-from ..latents import Autoencoder, Size
+from ..latents import Size
 from ..layers.packing import LONGEST_BUCKET, round_up
 from ..memory.budget import Workspace
 from ..model import Model
 from ..request import Request
 from ..tokens.decoder import Sampling
-from ..validation import check_extra_args
+from ..validation import check_extra_args, check_length
 from . import names, sizes
 from .config import LATENT_GRID, FluxAutoencoderConfig, LlmConfig, VitConfig
 from .guidance import EDIT_ARGS, PictureArgs, TextArgs
@@ -37,13 +38,12 @@ class Bagel(Model):
     outputs = ("image", "text")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+        super().__init__(checkpoint, steps=50, guidance_scale=4.0)
         self.llm_config = checkpoint.config("llm_config.json", LlmConfig)
         self.vit_config = checkpoint.config("vit_config.json", VitConfig)
         self.language_config = self.llm_config.language
         self.tokenizer = BagelTokenizer(checkpoint, self.llm_config.vocab_size)
         self.head_dim = self.language_config.head_dim
-        self.defaults = {"height": 1024, "width": 1024, "num_inference_steps": 50, "guidance_scale": 4.0}
 
     def fits(self, layout: Layout) -> bool:
         config = self.language_config
@@ -64,12 +64,11 @@ class Bagel(Model):
         return Sampling(temperature)._asdict() | {"max_tokens": MAX_TOKENS}
 
     def finish(self, request: Request) -> Request:
-        if (length := len(self.tokenizer.encode(request.prompt))) > MOST_PROMPT_TOKENS:
-            raise RequestError(f"prompt is {length} tokens long; the limit is {MOST_PROMPT_TOKENS}")
+        check_length("prompt", len(self.tokenizer.encode(request.prompt)), MOST_PROMPT_TOKENS)
         if request.output == "text":
             for name in request.extra_args.keys() & vars(PictureArgs()).keys() - {"think"}:
                 raise RequestError(
-                    f"extra_args key {name!r} has no effect on this request: its output is text"
+                    f"extra_args key {name!r} has no effect on this request: the output is text"
                 )
             return replace(request, extra_args=check_extra_args(TextArgs, request.extra_args))
         if request.num_inference_steps < 2:
@@ -77,7 +76,7 @@ class Bagel(Model):
                 "num_inference_steps must be at least 2: Bagel counts noise levels, the last included"
             )
         given = EDIT_ARGS | request.extra_args if request.image else request.extra_args
-        return replace(self.without_negative_prompt(request), extra_args=check_extra_args(PictureArgs, given))
+        return replace(request, extra_args=check_extra_args(PictureArgs, given))
 
     def notes_on(self, request: Request) -> list[str]:
         if request.output == "text":

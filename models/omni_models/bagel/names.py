@@ -1,8 +1,8 @@
 """What each parameter is called in Bagel's two files."""
 
+from ..autoencoder import Autoencoder
+from ..autoencoder.convolutional import Design
 from ..checkpoint.loading import Component, renaming
-from ..latents import Autoencoder
-from ..layers.convolutional import Design
 from .transformer import Transformer
 
 AUTOENCODER_FILE = "ae.safetensors"

@@ -11,9 +11,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from ..autoencoder import Autoencoder
 from ..canvas import Canvas
 from ..context import Context
-from ..latents import PATCH, Autoencoder, to_pixels
+from ..latents import PATCH, to_pixels
 from ..layers.embeddings import Grid
 from ..layers.guidance import join_branches, own_branches
 from ..layers.replay import Replayed

@@ -11,11 +11,8 @@ from .config import VitConfig
 class Vision(nn.Module):
     def __init__(self, config: VitConfig, language_width: int) -> None:
         super().__init__()
-        width, self.patch, self.side = (
-            config.hidden_size,
-            config.patch_size,
-            config.image_size // config.patch_size,
-        )
+        width, self.patch = config.hidden_size, config.patch_size
+        self.side = config.image_size // config.patch_size
         run = vars(config) | {"num_hidden_layers": config.num_hidden_layers - 1}
         self.patches_in = nn.Linear(3 * self.patch**2, width)
         self.positions = nn.Embedding(self.side**2, width)

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..latents import AutoencoderConfig
-from ..layers.convolutional import Design, GroupNorm
+from ..autoencoder import AutoencoderConfig
+from ..autoencoder.convolutional import Design, GroupNorm
 from ..layers.stream import BlockSizes
 from ..tokens.language_model import LanguageConfig
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from transformers import GlmImageConfig, T5Config
 
+from ..autoencoder import Autoencoder
 from ..checkpoint.loading import Component
 from ..checkpoint.source import Checkpoint
 from ..context import Context, Layout
 from ..errors import CheckpointError
-from ..latents import Autoencoder, Size
+from ..latents import Size
 from ..layers.packing import LONGEST_BUCKET, round_up
 from ..layers.stream import LIVE_WIDTHS
 from ..memory.budget import Workspace
@@ -38,7 +39,7 @@ class GlmImage(Model):
     source_counts = range(5)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+        super().__init__(checkpoint, steps=50, guidance_scale=1.5)
         self.denoiser_config = checkpoint.config("transformer/config.json", DenoiserConfig)
         self.autoencoder_config = checkpoint.config("vae/config.json", GlmAutoencoderConfig)
         self.schedule = checkpoint.config("scheduler/scheduler_config.json", Schedule)
@@ -55,7 +56,6 @@ class GlmImage(Model):
         self.language_config = self.text_config.language
         self.process = Processor(checkpoint, self.prior_config)
         self.head_dim = self.denoiser_config.attention_head_dim
-        self.defaults = {"height": 1024, "width": 1024, "num_inference_steps": 50, "guidance_scale": 1.5}
         self.sampling = checkpoint.config(SAMPLING_CONFIG, GenerationConfig)
 
     def fits(self, layout: Layout) -> bool:
@@ -72,7 +72,7 @@ class GlmImage(Model):
         refuse_unknown(request.extra_args, (), "extra_args key")
         self.process.check(request.prompt)
         quoted_spans(request.prompt)
-        return self.without_negative_prompt(request)
+        return request
 
     def most_tokens(self, request: Request) -> int:
         return request.width * request.height // CODE_PIXELS**2 + (0 if request.image else PREVIEW_CODES)
@@ -80,12 +80,10 @@ class GlmImage(Model):
     def workspace_elements(self, request: Request) -> Workspace:
         config, language, pixels = self.denoiser_config, self.language_config, request.width * request.height
         seen = [prod(self.process.source_size(source.size, pixels)) for source in request.image]
-        patch, text = (
-            self.autoencoder_config.patch_pixels**2,
-            round_up(len(request.prompt) + 1, LONGEST_BUCKET),
-        )
-        rows = (1 + (request.guidance_scale > 1)) * max([pixels, *seen]) // patch + min(text, MOST_TOKENS)
-        read = min(text, MOST_TOKENS) + sum(seen) // CODE_PIXELS**2
+        patch = self.autoencoder_config.patch_pixels**2
+        text = min(round_up(len(request.prompt) + 1, LONGEST_BUCKET), MOST_TOKENS)
+        rows = (1 + (request.guidance_scale > 1)) * max([pixels, *seen]) // patch + text
+        read = text + sum(seen) // CODE_PIXELS**2
         length = read + self.most_tokens(request)
         slots = min(request.num_images_per_prompt * length, max(MOST_SLOTS, length))
         sources = 2 * config.num_layers * config.width * sum(seen) // patch

@@ -1,8 +1,8 @@
 """What each parameter is called in a GLM-Image checkpoint."""
 
+from ..autoencoder import Autoencoder
+from ..autoencoder.convolutional import Design
 from ..checkpoint.loading import Component, renaming
-from ..latents import Autoencoder
-from ..layers.convolutional import Design
 from .denoiser import Denoiser
 from .glyphs import GlyphEncoder
 from .prior import Prior

@@ -9,10 +9,11 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
+from ..autoencoder import Autoencoder
 from ..canvas import Canvas
 from ..context import Context
-from ..latents import Autoencoder, Size
-from ..layers.guidance import join_branches, own_branches
+from ..latents import Size
+from ..layers.guidance import away_from, join_branches, own_branches
 from ..layers.replay import Replayed
 from ..layers.stream import DENOISER, MODULATION
 from ..memory.placement import Stack
@@ -32,10 +33,7 @@ def noise_levels(schedule: Schedule, steps: int, patches: int) -> tuple[list[flo
 
 
 def guide(velocities: Tensor, scale: float) -> Tensor:
-    if len(velocities) == 1:
-        return velocities[0]
-    guided, unguided = velocities
-    return unguided + scale * (guided - unguided)
+    return velocities[0] if len(velocities) == 1 else away_from(velocities[1], velocities[0], scale)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from ..checkpoint.source import Checkpoint
 from ..errors import CheckpointError, RequestError
 from ..latents import Size
 from ..layers.embeddings import Grid
+from ..validation import check_length
 
 CODE_PIXELS = 32  # the side of the square that one code stands for
 MOST_TOKENS = 2048
@@ -71,8 +72,7 @@ class Processor:
 
     def check(self, prompt: str) -> None:
         ids = self._processor.tokenizer.encode(prompt, add_special_tokens=False)
-        if len(ids) > MOST_TOKENS:
-            raise RequestError(f"prompt is {len(ids)} tokens long; the limit is {MOST_TOKENS}")
+        check_length("prompt", len(ids), MOST_TOKENS)
         for token in self._reserved.keys() & ids:
             raise RequestError(f"prompt holds {self._reserved[token]}, which the model keeps for pictures")
 

@@ -1,4 +1,4 @@
-"""Guidance parallelism: each rank runs its share of the branches, and one exchange joins the results."""
+"""Guidance, and its parallelism: each rank runs its share of the branches, and one exchange joins them."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -8,6 +8,10 @@ from torch import Tensor
 from omni_platforms.collectives import Group
 
 T = TypeVar("T")
+
+
+def away_from(negative: Tensor, positive: Tensor, scale: float) -> Tensor:
+    return negative + scale * (positive - negative)
 
 
 def own_branches(branches: Sequence[T], group: Group) -> list[T]:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from omni_kernels import rms_norm
 
+from ..autoencoder import AutoencoderConfig
+from ..autoencoder.convolutional import Conv, Design, PixelAttention, map_like, pixel_rows
 from ..checkpoint.loading import Piece, Pieced
-from ..latents import AutoencoderConfig
-from ..layers.convolutional import Conv, Design, PixelAttention, map_like, pixel_rows
 
 
 class FrameConv(Conv, Pieced):

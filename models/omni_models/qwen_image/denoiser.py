@@ -104,11 +104,8 @@ class Denoiser(nn.Module):
         self, prompts: Sequence[Tensor], grid: Grid, sources: Sequence[tuple[Tensor, Grid]] = ()
     ) -> Conditioning:
         """Prepare a branch for each encoded prompt, over a `grid` of patches and those of the sources."""
-        device, ulysses, grids = (
-            self.context.device,
-            self.context.groups.ulysses,
-            [grid, *(g for _, g in sources)],
-        )
+        device, ulysses = self.context.device, self.context.groups.ulysses
+        grids = [grid, *(own for _, own in sources)]
         # Positions are (frame, row, column). A grid is centred in its frame; text runs on diagonally.
         centres = [
             torch.tensor([-frame, (rows + 1) // 2, (columns + 1) // 2])

@@ -7,12 +7,13 @@ from functools import cached_property
 import torch
 from transformers import Qwen2_5_VLConfig
 
+from ..autoencoder import Autoencoder
 from ..checkpoint.loading import Component
 from ..checkpoint.single_file import SingleFile, WithDenoiser
 from ..checkpoint.source import Checkpoint, Shape
 from ..context import Context, Layout
-from ..errors import CheckpointError, RequestError
-from ..latents import Autoencoder, Size
+from ..errors import CheckpointError
+from ..latents import Size
 from ..layers.packing import LONGEST_BUCKET, round_up
 from ..layers.stream import LIVE_WIDTHS
 from ..lora.adapters import Adapters, adaptable_shapes, adapter_elements
@@ -51,24 +52,16 @@ class QwenImage(Model):
     takes_negative_prompt = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
         self.variant = VARIANTS[checkpoint.read_json("model_index.json")["_class_name"]]
+        super().__init__(checkpoint, steps=self.variant.steps, guidance_scale=4.0)
         self.denoiser_config = checkpoint.config("transformer/config.json", DenoiserConfig)
         self.autoencoder_config = checkpoint.config("vae/config.json", QwenAutoencoderConfig)
         self.schedule = checkpoint.config("scheduler/scheduler_config.json", Schedule)
         self.encoder_config = _read_encoder_config(checkpoint)
         self.tokenize = PromptTokenizer(checkpoint, self.variant)
         self.side_multiple = self.autoencoder_config.patch_pixels
-        self.head_dim, self.source_counts = (
-            self.denoiser_config.attention_head_dim,
-            self.variant.source_counts,
-        )
-        self.defaults = {
-            "height": 1024,
-            "width": 1024,
-            "num_inference_steps": self.variant.steps,
-            "guidance_scale": 4.0,
-        }
+        self.head_dim = self.denoiser_config.attention_head_dim
+        self.source_counts = self.variant.source_counts
 
     def fits(self, layout: Layout) -> bool:
         heads = self.denoiser_config.num_attention_heads
@@ -81,13 +74,11 @@ class QwenImage(Model):
         request = replace(request, extra_args=check_extra_args(ExtraArgs, request.extra_args))
         self.tokenize.check(request.prompt, "prompt")
         self._lora_elements(request)
+        if request.guidance_scale == 1:
+            return request
         negative = " " if request.negative_prompt is None else request.negative_prompt
-        if request.guidance_scale > 1:
-            self.tokenize.check(negative, "negative_prompt")
-            return replace(request, negative_prompt=negative)
-        if negative.strip():
-            raise RequestError("negative_prompt has no effect unless guidance_scale is above 1")
-        return replace(request, negative_prompt=None, guidance_scale=1.0)
+        self.tokenize.check(negative, "negative_prompt")
+        return replace(request, negative_prompt=negative)
 
     @cached_property
     def adaptable_shapes(self) -> dict[str, Shape]:
@@ -100,17 +91,11 @@ class QwenImage(Model):
         return adapter_elements(request.lora, self.adaptable_shapes) if request.lora else 0
 
     def workspace_elements(self, request: Request) -> Workspace:
-        config, autoencoder, pixels = (
-            self.denoiser_config,
-            self.autoencoder_config,
-            request.width * request.height,
-        )
-        sources = len(request.image)
+        config, autoencoder = self.denoiser_config, self.autoencoder_config
+        pixels, sources = request.width * request.height, len(request.image)
         patches = (pixels + sources * SOURCE_PIXELS) // autoencoder.patch_pixels**2
-        text = (
-            min(len(request.prompt), self.variant.most_tokens)
-            + sources * self.variant.seen_pixels // CELL_PIXELS
-        )
+        cells = sources * self.variant.seen_pixels // CELL_PIXELS
+        text = min(len(request.prompt), self.variant.most_tokens) + cells
         rows = (1 + (request.guidance_scale > 1)) * (patches + round_up(text + 1, LONGEST_BUCKET))
         kept = config.modulation_elements(request.num_inference_steps) + self._lora_elements(request)
         maps = autoencoder.map_elements(max(pixels, SOURCE_PIXELS if sources else 0))

@@ -3,9 +3,9 @@
 import re
 from itertools import product
 
+from ..autoencoder import Autoencoder
+from ..autoencoder.convolutional import Design
 from ..checkpoint.loading import Component, renaming
-from ..latents import Autoencoder
-from ..layers.convolutional import Design
 from .denoiser import Denoiser
 from .prompt_encoder import PromptEncoder
 

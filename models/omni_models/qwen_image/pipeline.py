@@ -7,10 +7,10 @@ from math import prod
 
 from torch import Tensor
 
+from ..autoencoder import Autoencoder
 from ..canvas import Canvas
 from ..context import Context
-from ..latents import Autoencoder
-from ..layers.guidance import join_branches, own_branches
+from ..layers.guidance import away_from, join_branches, own_branches
 from ..layers.replay import Replayed
 from ..layers.stream import DENOISER
 from ..lora.adapters import Adapter, Adapters
@@ -35,7 +35,7 @@ def guide(velocities: Tensor, scale: float) -> Tensor:
     if len(velocities) == 1:
         return velocities[0]
     positive, negative = velocities
-    guided = negative + scale * (positive - negative)
+    guided = away_from(negative, positive, scale)
     return guided * (positive.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))
 
 

@@ -14,6 +14,7 @@ from ..errors import CheckpointError, RequestError
 from ..latents import Size
 from ..layers.embeddings import Grid
 from ..resolving import LONGEST_SIDE
+from ..validation import check_length
 from .template import CLOSING, PICTURE_CELL, PICTURE_END, PICTURE_START, Variant, byte_tokenizer
 
 SOURCE_PIXELS = 1024**2  # the area at which the denoiser sees a source, whatever the result's
@@ -71,12 +72,8 @@ class PromptTokenizer:
 
     def check(self, text: str, option: str) -> None:
         closing = len(self._tokenizer.encode(CLOSING))
-        length, limit = (
-            len(self(text)) - self.variant.opening_tokens - closing,
-            self.variant.most_tokens - closing,
-        )
-        if length > limit:
-            raise RequestError(f"{option} is {length} tokens long; the limit is {limit}")
+        length = len(self(text)) - self.variant.opening_tokens - closing
+        check_length(option, length, self.variant.most_tokens - closing)
         if self.variant.edits and PICTURE_CELL in text:
             raise RequestError(f"{option} holds {PICTURE_CELL}, which the model keeps for pictures")
 

@@ -127,9 +127,8 @@ class Design:
     def live_channels(self) -> tuple[int, int]:
         """Held at once for each pixel of the picture: by the levels that can be tiled, and by the rest."""
         doubled = self.widths[:2][-1] // (1 + self.doubling_narrows)
-        return 5 * (doubled + 4 * self.widths[0]) // 4, 24 + 10 * self.widths[-1] // 4 ** (
-            len(self.widths) - 1
-        )
+        pixels_a_cell = 4 ** (len(self.widths) - 1)
+        return 5 * (doubled + 4 * self.widths[0]) // 4, 24 + 10 * self.widths[-1] // pixels_a_cell
 
     def middle(self) -> nn.Sequential:
         width = self.widths[-1]

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from omni_models.errors import RequestError
 
-from .picture_decoding import TOO_LARGE, load
+from .decoding import TOO_LARGE, load
 
 _TURNS_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from omni_models.errors import RequestError
 
-from .results import Result
+from ..results import Result
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
