@@ -162,7 +162,7 @@ def fused_linear(
         return x, swiglu(out) if gated else out
 
     out, platform = x.new_empty(len(x), len(weight) // (1 + gated)), platform_of(x.device)
-    tiles = platform.matvec_tiles(weight.dtype)
+    tiles = platform.matvec_tiles(x.dtype if x.dtype == torch.float32 else weight.dtype)
     bits = weight if weight_scales is None else weight.view(torch.int8)
     with on_device_of(x):
         _fused_linear_kernel[(-(-len(weight) // tiles.rows),)](

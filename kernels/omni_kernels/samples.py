@@ -90,7 +90,9 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
     yield Sample("quantize", "SwiGLU", (x,), {"activation": "swiglu"})
     fp8 = platform_of(x.device).fp8_dtype  # these values are held exactly by either of the types
     values, scales = (16 * matrix * width**0.5).to(fp8), new(len(matrix)).float().exp() / width
-    yield Sample("fused_linear", "1 row, FP8 weights", (x[:1], values, bias, weight, None, None, scales), {})
+    for rows in (1, 16):
+        quantised = x[:rows], values, bias, weight, None, None, scales
+        yield Sample("fused_linear", f"{rows} row(s), FP8 weights", quantised, {})
     if dtype == torch.bfloat16:
         yield Sample("fp8_linear", "", (values[:ROWS], 16 * scales[:ROWS], values, scales, bias), {})
 

@@ -108,6 +108,11 @@ class Platform(ABC):
         """Whether a kernel can be launched while the one before it finishes."""
         return False
 
+    @property
+    def has_tensor_descriptors(self) -> bool:
+        """Whether the hardware itself loads a tile from a description of its tensor."""
+        return False
+
     def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
         """Queries by keys."""
         return Tiles(rows=64, columns=32, warps=4, stages=1)

@@ -49,6 +49,10 @@ class Cuda(Gpu):
     def overlaps_launches(self) -> bool:
         return self._properties.major >= HOPPER  # programmatic dependent launch
 
+    @property
+    def has_tensor_descriptors(self) -> bool:
+        return self._properties.major >= HOPPER  # the tensor memory accelerator
+
     def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
         if dtype == torch.float32 or head_dim > 128:
             return Tiles(rows=32, columns=64 // dtype.itemsize, warps=4, stages=1)

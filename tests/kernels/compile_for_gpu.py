@@ -32,17 +32,14 @@ def compile_only(kernel, *arguments, warmup, launch=JITFunction.run, **options):
         "shared": details.shared,
         "threads": details.num_warps * details.target.warp_size,
         "matrix": sorted(set(re.findall(r"mma\.sync(?=\.aligned\.m)|wgmma|tcgen05\.mma|v_mfma", code))),
+        "narrow_loads": len(re.findall(r"ld\.global\.b16|(?:global|buffer)_load_(?:ushort|short)", code)),
         "spills": sum(map(int, re.findall(r"vgpr_spill_count: +(\d+)", code))),
     }
     print(json.dumps(record))
 
 
 JITFunction.run = compile_only
-wide = {
-    sample.op: sample
-    for sample in samples(torch.float32)
-    if sample.op in TILED_BY_DTYPE and "FP8" not in sample.form
-}
+wide = {(x.op, "FP8" in x.form): x for x in samples(torch.float32) if x.op in TILED_BY_DTYPE}
 calls = [sample for sample in samples(torch.bfloat16) if sample.op not in IN_LIBRARIES] + [*wide.values()]
 for name in sys.argv[1:]:
     with posing_as_gpu(gpu := GPUS[name]) as platform:

@@ -9,15 +9,19 @@ from flash_stand_ins import LIBRARIES, install
 from npu_stand_ins import posing_as_ascend
 from omni_kernels import Sequences, attention, attention_backends
 from omni_kernels.attention import BACKENDS, reference
+from omni_platforms.cpu import Cpu
 from posing import GPUS, posing_as_gpu
 from tensor_strategies import Maker, makers
 
 LENGTHS = st.sampled_from([0, 1, 2, 31, 32, 33, 64, 65, 129, 260])
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[*BACKENDS, "triton, as on Hopper"])
 def backend(request, triton_device, monkeypatch):
-    name = request.param
+    name, _, as_on_hopper = request.param.partition(",")
+    if as_on_hopper and triton_device.type != "cpu":
+        pytest.skip("a GPU takes its own way of loading tiles")
+    monkeypatch.setattr(Cpu, "has_tensor_descriptors", bool(as_on_hopper))
     why = attention_backends(triton_device, torch.bfloat16, 128).get(name, "it is another platform's")
     if why is None:
         yield name

@@ -36,4 +36,5 @@ def test_every_kernel_compiles_and_fits(compiled, name):
         if not kernel["wide"]:
             assert bool(kernel["matrix"]) == (kernel["kernel"] in MULTIPLYING), kernel
             assert not kernel["spills"], kernel
-            assert kernel["kernel"] != ATTENTION or gpu.matrix_instruction in kernel["matrix"], kernel
+            if kernel["kernel"] == ATTENTION:
+                assert gpu.matrix_instruction in kernel["matrix"] and not kernel["narrow_loads"], kernel

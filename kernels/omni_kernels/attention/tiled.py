@@ -48,6 +48,23 @@ def _span(offset_ptr: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 
 @jit
+def _describe(
+    x_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    head_stride: tl.tensor,
+    count: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tensor_descriptor:
+    """Where descriptors are emulated, one made here is read in vectors, and the host's by the element."""
+    return tl.make_tensor_descriptor(
+        x_ptr, [HEADS, count, DIM], [head_stride, row_stride, 1], [1, ROWS, BLOCK_DIM]
+    )
+
+
+@jit
 def _tile(desc: tl.tensor_descriptor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
     tile = desc.load([head, row, 0])
     return tile.reshape(tile.shape[1], tile.shape[2])
@@ -73,6 +90,7 @@ def _attention_kernel(
     q_count: tl.tensor,
     k_count: tl.tensor,
     scale: tl.tensor,
+    strides: tl.tuple,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -88,6 +106,10 @@ def _attention_kernel(
         return
     k_start, k_length = _span(k_offsets_ptr + sequence, k_count)
     rows = first + tl.arange(0, QUERIES)
+    if strides is not None:  # then the three are still pointers
+        q_desc = _describe(q_desc, strides[0], strides[1], q_count, HEADS, DIM, QUERIES, BLOCK_DIM)
+        k_desc = _describe(k_desc, strides[2], strides[3], k_count, HEADS // GROUP, DIM, KEYS, BLOCK_DIM)
+        v_desc = _describe(v_desc, strides[4], strides[5], k_count, HEADS // GROUP, DIM, KEYS, BLOCK_DIM)
 
     # Every query of this tile sees the keys below `shared`.
     shared = tl.maximum(first + k_length - q_length, 0) if CAUSAL else k_length
@@ -142,18 +164,24 @@ def run(
     q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, causal: bool, scale: float
 ) -> Tensor:
     _, heads, dim = q.shape
-    tiles = platform_of(q.device).attention_tiles(dim, q.dtype)
+    platform = platform_of(q.device)
+    tiles = platform.attention_tiles(dim, q.dtype)
     block_dim = max(next_power_of_2(dim), 16)
 
     def describe(x: Tensor, rows: int) -> TensorDescriptor:
         # Only with the head first does Triton drop that axis and multiply straight from shared memory.
         return TensorDescriptor.from_tensor(x.transpose(0, 1), [1, rows, block_dim])
 
+    if platform.has_tensor_descriptors:
+        inputs = describe(q, tiles.rows), describe(k, tiles.columns), describe(v, tiles.columns)
+        strides = None
+    else:
+        inputs, strides = (q, k, v), (*q.stride()[:2], *k.stride()[:2], *v.stride()[:2])
     out = q.new_empty(q.shape)
     with on_device_of(q):
         _attention_kernel[(-(-queries.longest // tiles.rows), heads, len(queries.offsets) - 1)](
-            *(describe(q, tiles.rows), describe(k, tiles.columns), describe(v, tiles.columns)),
-            *(out, queries.offsets, keys.offsets, len(q), len(k), scale * math.log2(math.e)),
+            *inputs,
+            *(out, queries.offsets, keys.offsets, len(q), len(k), scale * math.log2(math.e), strides),
             HEADS=heads,
             GROUP=heads // k.shape[1],
             DIM=dim,
