@@ -12,6 +12,8 @@ from omni_platforms.collectives import Group
 
 from .memory.budget import Budget
 
+LINK_ELEMENTS = 2**22  # as large as a step's messages, since their size decides which links are used
+
 
 class Layout(NamedTuple):
     """How many ways each kind of parallelism splits the work."""
@@ -49,8 +51,20 @@ class Groups:
 
         return cls(along(0), along(1), along(2), everyone)
 
+    def open_links(self, device: torch.device) -> None:
+        """A collective library takes its buffers, gigabytes outside torch's allocator, at each first use."""
+        large = torch.zeros(LINK_ELEMENTS, device=device)
+        self.tensor.sum(large)
+        self.ulysses.exchange(large.expand(self.ulysses.size, -1))
+        for group in self._distinct():
+            group.gather(large)
+        self.everyone.broadcast(large, 0)[0].item()  # which waits for them all
+
+    def _distinct(self) -> list[Group]:
+        return list(dict.fromkeys([self.tensor, self.ulysses, self.guidance, self.everyone]))
+
     def close(self) -> None:
-        for group in dict.fromkeys([self.tensor, self.ulysses, self.guidance, self.everyone]):
+        for group in self._distinct():
             group.close()
 
 

@@ -3,9 +3,10 @@ import torch
 
 import omni_rt
 from omni_kernels.attention import BACKENDS
-from omni_models.context import Context
+from omni_models.context import Context, Groups
 from omni_models.layers.replay import MOST_RECORDINGS, Replayed
 from omni_platforms import platform_of
+from omni_platforms.collectives import Group
 from omni_platforms.cpu import Cpu
 from pictures import scene
 from tiny_checkpoint import SMALL
@@ -45,6 +46,19 @@ def test_a_keyword_tensor_is_used_where_it_lies():
     for value, into in [(1, first), (2, first), (3, second)]:
         store(torch.full((1,), value), into=into)
     assert (first.item(), second.item(), platform.recorded) == (2, 3, 2)
+
+
+@pytest.mark.parametrize(("ranks", "recorded"), [(1, 1), (2, 2)])
+@torch.inference_mode()
+def test_ranks_record_alike_wherever_their_allocators_put_a_new_tensor(ranks, recorded):
+    platform, memory = RecordingCpu(), bytearray(8)
+    context = Context(platform, torch.float32, "triton", Groups(tensor=Group(size=ranks)))
+    store = Replayed(lambda x, into: into.copy_(x), context)
+    for _ in range(2):
+        cache = torch.frombuffer(memory, dtype=torch.float32)
+        store(torch.ones(1), into=cache[1:])
+        store(torch.ones(1), into=cache[1:])
+    assert platform.recorded == recorded
 
 
 def test_prompts_in_one_bucket_share_a_recording(tiny, engine, monkeypatch):

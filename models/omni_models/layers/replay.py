@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from omni_kernels.attention import BACKENDS
@@ -43,6 +44,7 @@ class Replayed:
         if recordable is None:
             recordable = BACKENDS[context.attention_backend].RECORDABLE
         self._recordable = recordable and context.groups.everyone.recordable
+        self._has_collectives = context.groups.tensor.size * context.groups.ulysses.size > 1
         self._recordings: OrderedDict[object, _Recording] = OrderedDict()
         self._forget()
         self._budget.on_shortage(self._forget)
@@ -50,6 +52,10 @@ class Replayed:
     def _forget(self) -> None:
         self._recordings.clear()
         self._record: Recorder | None = self._platform.recorder() if self._recordable else None
+
+    def _place(self, x: Tensor) -> object:
+        """Ranks must all record or all replay, and only some may find a new tensor at an old address."""
+        return x.data_ptr(), StorageWeakRef(x.untyped_storage()) if self._has_collectives else None
 
     def __call__(self, *arguments: object, **in_place: Tensor | None) -> Tensor:
         if not self._budget.holds(self._stacks) or self._record is None:
@@ -59,7 +65,7 @@ class Replayed:
         key = (
             structure,
             *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves),
-            *((name, x.data_ptr(), x.shape, x.stride()) for name, x in in_place.items() if x is not None),
+            *((name, self._place(x), x.shape, x.stride()) for name, x in in_place.items() if x is not None),
         )
         if recording := self._recordings.get(key):
             self._recordings.move_to_end(key)
