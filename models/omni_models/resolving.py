@@ -25,7 +25,8 @@ def fill_in(model: "Model", options: Mapping[str, Any]) -> tuple[Request, list[s
         raise RequestError(f"{model.checkpoint.name} takes no lora; Qwen-Image and its editors do")
     idle = idle_options(model, options)
     for name, value in options.items():
-        if name in idle and (name != "negative_prompt" or value.strip()):  # a blank one asks for nothing
+        is_blank = name == "negative_prompt" and not (value or "").strip()
+        if name in idle and not is_blank:
             raise RequestError(f"{name} has no effect on this request: {idle[name]}")
     _check_sources(model, options.get("image", ()), options.get("mask_image"))
     chosen: dict[str, Any] = {"seed": secrets.randbelow(2**32), **model.token_defaults(options)}

@@ -33,6 +33,8 @@ _SIGNATURES = {
     "PDF": rb"%PDF",
     "SVG": rb".*<svg",
 }
+_PNG_HEADER_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"iCCP", b"eXIf")
+_PNG_ORIENTATION_TEXT = re.compile(rb"(tEXt|zTXt|iTXt)(Raw profile type exif|XML:com\.adobe\.xmp)\0")
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # all but those that stand inside a scan
 # Pillow scales these PNGs' pixels to 8 bits, but not the colour that they name as transparent.
 _KEY_TO_EIGHT_BITS: dict[object, Callable[[Any], object]] = {
@@ -123,7 +125,7 @@ def _split_png(data: bytes) -> tuple[bytes, bytes]:
             raise ValueError("the file is damaged")
         if kind == b"IDAT":
             pixels += chunk[8:-4]
-        elif intact and kind in (b"IHDR", b"PLTE", b"tRNS", b"iCCP", b"eXIf"):
+        elif intact and (kind in _PNG_HEADER_CHUNKS or _PNG_ORIENTATION_TEXT.match(chunk, 4)):
             header += chunk
     raise ValueError(_TRUNCATED)
 

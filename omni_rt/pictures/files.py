@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from omni_models.errors import RequestError
 
 from ..results import Result
 
+LONGEST_JPEG_DESCRIPTION = 65_000  # its EXIF is one segment
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 
@@ -90,6 +92,9 @@ def _write(image: Image.Image, path: Path, kind: str, settings: dict[str, object
         chunks.add_text("omni_rt", json.dumps(settings))
         image.save(path, kind, pnginfo=chunks)
     else:
+        if kind == "JPEG" and len(json.dumps(settings)) > LONGEST_JPEG_DESCRIPTION:
+            warnings.warn("the prompt is too long for a JPEG's metadata, and is left out of it", stacklevel=2)
+            settings = {name: value for name, value in settings.items() if not name.endswith("prompt")}
         exif = Image.Exif()
         exif[ExifTags.Base.ImageDescription] = json.dumps(settings)
         image.save(path, kind, quality=95, exif=exif)

@@ -49,10 +49,18 @@ def build_app(service: Service) -> FastAPI:
     async def chat() -> Response:
         return Exchange(Chat(settings.name), service, counts)
 
+    card = {"id": settings.name, "object": "model", "created": created, "owned_by": "omni_rt"}
+    card["root"] = settings.model
+
     @v1.get("/models")
     async def models() -> Json:
-        card = {"id": settings.name, "object": "model", "created": created, "owned_by": "omni_rt"}
-        return {"object": "list", "data": [card | {"root": settings.model}]}
+        return {"object": "list", "data": [card]}
+
+    @v1.get("/models/{name:path}")
+    async def model(name: str) -> Json:
+        if name != settings.name:
+            raise HTTPException(404, f"this server has only the model {settings.name!r}")
+        return card
 
     @app.get("/health")
     async def health() -> Response:

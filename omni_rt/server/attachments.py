@@ -30,6 +30,8 @@ def inline_picture(given: object, name: str) -> bytes:
 
 def find_adapters(given: object, folder: Path | None, notes: list[str]) -> list[tuple[str, Any]]:
     """A name is only compared with the folder's listing, so it cannot lead out of the folder."""
+    from omni_models.lora.files import files_of  # it brings torch
+
     found = []
     for adapter in given if isinstance(given, list) else [given]:
         if folder is None:
@@ -39,7 +41,7 @@ def find_adapters(given: object, folder: Path | None, notes: list[str]) -> list[
         offered = {
             path.name.removesuffix(".safetensors"): path
             for path in sorted(folder.iterdir())
-            if path.suffix == ".safetensors" or (path / "adapter_config.json").exists()
+            if (weights := files_of(path)[0]).suffix == ".safetensors" and weights.exists()
         }
         name = str(_first(keys, ADAPTER_NAMES, ""))[:300].removesuffix(".safetensors")
         if name not in offered:

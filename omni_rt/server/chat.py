@@ -57,6 +57,8 @@ class Chat:
         if result.images:
             yield heading | _choice(None, delta={"content": await _pictures(result, fields)})
         yield heading | _choice(result.finish_reason, delta={}) | _totals(result, run)
+        if fields.reply.get("stream_options", {}).get("include_usage"):
+            yield heading | {"choices": []} | _totals(result, run)
 
     def _heading(self, kind: str) -> Json:
         name = f"chatcmpl-{secrets.token_hex(12)}"

@@ -31,11 +31,14 @@ SPELLINGS = {
 MODEL_SETTINGS = ("flow_shift", "think", "cfg_img_scale", "cfg_interval", "cfg_renorm_type", "cfg_renorm_min")
 WITHOUT_EFFECT = (
     *("background", "input_fidelity", "moderation", "quality", "style"),
-    *("frequency_penalty", "presence_penalty", "stop", "tools"),
+    *("frequency_penalty", "presence_penalty", "stop", "tools", "tool_choice", "logit_bias", "logprobs"),
     *("generator_device", "mm_processor_kwargs", "vae_use_slicing", "vae_use_tiling"),
 )
 # These label a request, or ask for what every reply has, so they get no note.
-LABELS = ("user", "metadata", "store", "stream_options", "return_stage_metrics")
+LABELS = (
+    *("user", "safety_identifier", "metadata", "store", "prompt_cache_key", "service_tier"),
+    "return_stage_metrics",
+)
 NESTS = ("extra_body", "extra_args", "extra_params", "sampling_params_list")
 
 
@@ -52,6 +55,7 @@ class HttpFields(TypedDict, total=False):
     output_format: Literal["png", "jpeg", "jpg", "webp"]
     output_compression: Annotated[int, Field(ge=0, le=100, description="Lower is smaller. Default: 100.")]
     stream: bool
+    stream_options: Annotated[dict[str, bool], Field(description="include_usage adds a chunk to a chat.")]
     partial_images: Annotated[int, Field(ge=0, le=3, description="Previews to stream.")]
 
 

@@ -8,8 +8,9 @@ from PIL import ExifTags, Image
 from bagel_cases import CASES, CHECKPOINT
 from omni_kernels.samples import samples
 from omni_platforms.cpu import Cpu
-from omni_rt import cli
+from omni_rt import Result, cli
 from omni_rt.config_file import read_config
+from omni_rt.pictures.files import save
 from omni_rt.runners.local import LocalRunner
 from pictures import scene
 
@@ -86,6 +87,14 @@ def test_a_jpeg_holds_its_settings_too(run, tiny):
     run("generate", "茶", "--model", tiny, "-o", "a.JPG", *SMALL_FLAGS)
     with Image.open("a.JPG") as image:
         assert json.loads(image.getexif()[ExifTags.Base.ImageDescription])["prompt"] == "茶"
+
+
+def test_a_prompt_too_long_for_a_jpeg_does_not_cost_the_picture(tmp_path):
+    result = Result([scene(8, 8)], 7, {"prompt": "茶" * 11_000}, {}, {}, 0)
+    with pytest.warns(UserWarning, match="too long for a JPEG"):
+        (path,) = save(result, {}, tmp_path / "a.jpg")
+    with Image.open(path) as image:
+        assert json.loads(image.getexif()[ExifTags.Base.ImageDescription])["seed"] == 7
 
 
 def test_the_default_name_overwrites_nothing(run, tiny, tmp_path):

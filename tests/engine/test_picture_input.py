@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageFile, WebPImagePlugin
+from PIL.PngImagePlugin import PngInfo
 
 from omni_models.errors import RequestError
 from omni_rt.pictures.input import read_mask, read_picture
@@ -119,6 +120,17 @@ def test_orientation_is_applied_once_and_the_callers_image_is_left_alone(kind, o
         assert np.array_equal(read_mask(source, "mask"), np.asarray(picture.convert("L")) // 128 * 255)
         picture.paste(0, (0, 0, 9, 9))
     assert np.array_equal(opened, stored) and opened.getexif()[ExifTags.Base.Orientation] == orientation
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_png_may_keep_its_orientation_in_text(compressed):
+    exif, from_magick, from_xmp = Image.Exif(), PngInfo(), PngInfo()
+    exif[ExifTags.Base.Orientation] = 6
+    from_magick.add_text("Raw profile type exif", f"\nexif\n32\n{exif.tobytes().hex()}", zip=compressed)
+    from_xmp.add_itxt("XML:com.adobe.xmp", '<rdf:Description tiff:Orientation="6"/>', zip=compressed)
+    upright = read_picture(encoded(NOISE, "PNG", exif=exif), "image")
+    for chunks in (from_magick, from_xmp):
+        assert read_picture(encoded(NOISE, "PNG", pnginfo=chunks), "image") == upright
 
 
 @pytest.mark.filterwarnings("ignore:.*EXIF")

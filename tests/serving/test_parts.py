@@ -35,7 +35,7 @@ def test_a_png_keeps_every_level(size):
 def test_adapters_are_found_by_name_and_only_in_their_folder(tmp_path):
     (folder := tmp_path / "adapters").mkdir()
     (folder / "peft").mkdir()
-    for name in ("ink.safetensors", "peft/adapter_config.json", "notes.txt", "../outside.safetensors"):
+    for name in ("ink.safetensors", "peft/adapter_model.safetensors", "notes.txt", "../outside.safetensors"):
         (folder / name).touch()
     outside, notes = str(tmp_path / "outside.safetensors"), []
     found = find_adapters(

@@ -159,6 +159,7 @@ def test_every_way_to_send_an_edit_gives_one_picture(server, direct):
 
 def test_what_open_webui_sends(server):
     assert [model.id for model in server.openai.models.list()] == ["tiny"]
+    assert server.openai.models.retrieve("tiny").id == "tiny" and server.call("/v1/models/a/b").status == 404
     fields = {"model": "tiny", "prompt": "x", "n": 1, "size": "64x32", "response_format": "b64_json"}
     drawn = server.call(f"{DRAW}?api-version=1", fields)
     edited = server.call(f"{EDIT}?api-version=1", *form(*fields.items(), ("image[]", png(SOURCE))))
@@ -181,7 +182,12 @@ def test_text_comes_whole_or_streamed(server):
     pieces = [chunk.choices[0].delta.content or "" for chunk in chunks]
     assert "".join(pieces) == case["expected"]["text"] and sum(map(bool, pieces)) > 2
     assert chunks[-1].usage == whole.usage and chunks[-1].choices[0].finish_reason == "stop"
-    cut = server.openai.chat.completions.create(**request)
+    *_, last = server.openai.chat.completions.create(
+        **request, stream=True, stream_options={"include_usage": True}
+    )
+    assert (last.choices, last.usage.completion_tokens) == ([], 4)
+    usual = {"safety_identifier": "a", "service_tier": "auto", "logprobs": False, "tool_choice": "none"}
+    cut = server.openai.chat.completions.create(**request, **usual)
     assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 4)
 
 
@@ -322,7 +328,7 @@ def test_the_key_guards_v1_only(server):
 
 def test_the_openapi_page_has_every_option(server):
     paths = server.call("/openapi.json").json["paths"]
-    assert list(paths) == ["/health", "/metrics", DRAW, EDIT, CHAT, "/v1/models"]
+    assert list(paths) == ["/health", "/metrics", DRAW, EDIT, CHAT, "/v1/models", "/v1/models/{name}"]
     body = paths[DRAW]["post"]["requestBody"]["content"]["application/json"]
     assert omni_rt.options.RequestOptions.__annotations__.keys() - body["schema"]["properties"].keys() == {
         "image",

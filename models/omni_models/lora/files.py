@@ -1,4 +1,4 @@
-"""Reading the LoRA files of diffusers, PEFT, kohya, ComfyUI, DiffSynth and Lightning."""
+"""Reading the LoRA files of diffusers, PEFT, kohya, LyCORIS, ComfyUI, DiffSynth and Lightning."""
 
 import json
 import re
@@ -12,14 +12,15 @@ from ..checkpoint.source import PLAIN_FLOATS, Shape, open_safetensors
 from ..errors import CheckpointError, RequestError
 
 KEY = re.compile(
-    r"(?:base_model\.model\.)?(?:transformer\.|(?:model\.)?diffusion_model\.|lora_unet_)?(?P<module>.+?)\."
-    r"(?:(?:(?P<down>lora_A|lora_down)|(?P<up>lora_B|lora_up))(?:\.default)?\.weight|(?P<alpha>alpha))"
+    r"(?:base_model\.model\.)?(?:transformer\.|(?:model\.)?diffusion_model\.|lora_unet_|lycoris_)?"
+    r"(?P<module>.+?)\.(?:(?P<alpha>alpha)|"
+    r"(?:(?P<down>lora_A|lora[._]down)|(?P<up>lora_B|lora[._]up))(?:\.default)?\.weight)"
 )
+PEFT_FILE, DIFFUSERS_FILE = "adapter_model.safetensors", "pytorch_lora_weights.safetensors"
 OTHER_KINDS = {
     "DoRA": "dora_scale|lora_magnitude_vector",
     "LoKr": r"\.lokr_",
     "LoHa": r"\.hada_",
-    "LyCORIS": "^lycoris_",
     "a whole delta": r"\.diff(_b)?$",
 }
 
@@ -34,9 +35,11 @@ class Change(NamedTuple):
 
 def files_of(path: Path) -> list[Path]:
     """The weights, and for PEFT the config that holds their alpha."""
-    file = path / "adapter_model.safetensors" if path.is_dir() else path
+    if (path / DIFFUSERS_FILE).exists():
+        return [path / DIFFUSERS_FILE]
+    file = path / PEFT_FILE if path.is_dir() else path
     config = file.with_name("adapter_config.json")
-    return [file, config] if path.is_dir() or (file.stem == "adapter_model" and config.exists()) else [file]
+    return [file, config] if path.is_dir() or (file.name == PEFT_FILE and config.exists()) else [file]
 
 
 def _settings(configs: list[Path], header: Mapping[str, str]) -> dict[str, Any]:

@@ -1,0 +1,81 @@
+"""Trained weights through the shared autoencoder: Stable Diffusion's is built like GLM-Image's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from diffusers import AutoencoderKL
+from PIL import Image, ImageDraw
+from safetensors.torch import save_file
+
+from omni_bench.peer import level_differences, psnr
+from omni_models.autoencoder import Autoencoder, AutoencoderConfig
+from omni_models.autoencoder.convolutional import Design, GroupNorm, PixelAttention, StackedConv
+from omni_models.checkpoint.loading import Component, load, renaming
+from omni_models.checkpoint.source import FolderCheckpoint
+from omni_models.context import Context
+from omni_models.glm_image.names import autoencoder_component
+from omni_models.latents import to_patches, to_pixels
+from pictures import assert_same_picture, scene
+
+ATTENTION = {"to_qkv": "{to_q,to_k,to_v}", "proj": "to_out.0", "norm": "group_norm"}
+NOT_IN_GLM = {
+    "encoder.mixer": "quant_conv",
+    "decoder.mixer": "post_quant_conv",
+    **{
+        f"{half}.middle.1.{ours}": f"{half}.mid_block.attentions.0.{stored}"
+        for half in ("encoder", "decoder")
+        for ours, stored in ATTENTION.items()
+    },
+}
+
+
+@dataclass(frozen=True)
+class Config(AutoencoderConfig):
+    @property
+    def design(self):
+        def attention(width):
+            return PixelAttention(GroupNorm(width, silu=False), StackedConv(width, 3 * width, 1))
+
+        return Design((128, 256, 512, 512), 2, 4, GroupNorm, attention=attention, mixes_latents=True)
+
+
+def load_ours(theirs, folder):
+    weights = {name: x[..., None, None] if x.ndim == 2 else x for name, x in theirs.state_dict().items()}
+    save_file(weights, folder / "vae.safetensors")
+    config, context = Config((0.0,) * 4, (1.0,) * 4), Context.on_host()
+    with torch.device("meta"):
+        ours = Autoencoder(config, True, context)
+    like_glm = autoencoder_component(ours, config.design).stored_names
+
+    def stored_names(path):
+        return (renaming(NOT_IN_GLM) if path.startswith(tuple(NOT_IN_GLM)) else like_glm)(path)
+
+    load(FolderCheckpoint("sd", folder), [Component("vae.safetensors", ours, stored_names)], context)
+    return ours
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_it_matches_diffusers_whole_and_leaves_no_seam_in_tiles(tmp_path):
+    try:
+        theirs = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse").eval()
+    except OSError as error:
+        pytest.skip(f"sd-vae-ft-mse could not be downloaded: {error}")
+    ours, picture = load_ours(theirs, tmp_path), scene(640, 128)
+    ImageDraw.Draw(picture).text((20, 30), "omni_rt", "white", font_size=60)
+
+    latents = theirs.encode(to_pixels(picture, ours.context)[None]).latent_dist.mean
+    patches, grid = ours.encode(picture, picture.size), ours.grid(picture.size)
+    torch.testing.assert_close(patches, to_patches(latents[0]), atol=1e-2, rtol=0)
+    levels = (theirs.decode(latents).sample[0] * 127.5 + 127.5).clamp(0, 255).round().byte()
+    whole = ours.decode(patches, grid)
+    assert_same_picture(whole, Image.fromarray(levels.permute(1, 2, 0).numpy()))
+
+    ours.context.budget.room_for_maps = 0
+    tiled = ours.decode(patches, grid)
+    assert psnr(level_differences(tiled, whole)) > 40
+    # A seam would be a jump in the difference from one column to the next.
+    by_column = (np.asarray(tiled, float) - np.asarray(whole, float)).mean(axis=(0, 2))
+    assert np.abs(np.diff(by_column)).max() < 1
