@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long lint test-gpu test-sanitizer test-faults test-load test-ui test-ray bench
+.PHONY: demo test test-long lint test-gpu test-sanitizer test-faults test-load test-ui test-ray
+.PHONY: bench bench-models bench-kernels bench-serve bench-checks figures
 
 demo: $(VENV)/.core
 	$(BIN)/omni-rt generate "a red circle on a blue background" --seed 1 -o demo.png
@@ -44,7 +45,8 @@ test-ui: $(VENV)/.dev $(VENV)/.dev-ui
 test-ray: $(VENV)/.dev $(VENV)/.ray
 	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -qs tests/serving/slow_replicas.py'
 
-# The figures in docs/benchmarks.md. Needs an 80 GB GPU, and 40 GB of disk for `load`.
+# Everything in docs/benchmarks.md. Needs an 80 GB GPU, and 40 GB of disk for `load`.
+RESULTS := docs/results
 BENCH := $(BIN)/python -m omni_rt.bench
 QWEN := --model Qwen/Qwen-Image --load-format dummy
 EDITOR := --model Qwen/Qwen-Image-Edit-2511 --load-format dummy
@@ -54,24 +56,44 @@ SIZES := --size 1024 --size 1328 --size 512
 FP8 := --repeats 1 --mode fp8 --mode fp8-all --mode fp8@22
 ALONE := --repeats 1 --peer-steps 0 --no-new-shapes
 OTHERS := --also zai-org/GLM-Image --also ByteDance-Seed/BAGEL-7B-MoT
-bench: $(VENV)/.flash $(VENV)/.bench
-	$(BENCH) model $(QWEN) $(SIZES) $(FP8) --mode bf16@42 --large 2560x1440 --json bench-qwen.json
-	$(BENCH) model $(QWEN) --memory-limit-gib 10 --size 1024 --size 2560x1440 --steps 4 $(ALONE) --json bench-qwen-10.json
-	$(BENCH) model $(EDITOR) $(ALONE) --json bench-qwen-edit.json
-	$(BENCH) model $(GLM) --no-new-shapes $(FP8) --json bench-glm.json
-	$(BENCH) model $(GLM) --size 832x1056 --sources 1 $(ALONE) --json bench-glm-edit.json
-	$(BENCH) model $(BAGEL) --no-new-shapes $(FP8) --json bench-bagel.json
-	$(BENCH) model $(BAGEL) --size 512 --steps 20 --no-new-shapes --json bench-bagel-512.json
-	$(BENCH) model $(BAGEL) --sources 1 $(ALONE) --json bench-bagel-edit.json
-	$(BENCH) quality --json bench-quality.json
-	$(BENCH) kernels $(QWEN) $(SIZES) $(OTHERS) --json bench-kernels.json
-	$(BENCH) roofline bench-kernels.json bench-roofline.webp
-	$(BENCH) parity $(QWEN) --size 512 --json bench-parity-qwen.json
-	$(BENCH) parity $(EDITOR) --size 512 --json bench-parity-qwen-edit.json
-	$(BENCH) parity $(GLM) --size 512 --json bench-parity-glm.json
-	$(BENCH) parity $(BAGEL) --size 512 --json bench-parity-bagel.json
-	$(BENCH) projection $(QWEN)
-	$(BENCH) load $(QWEN)
+PORT := 8000
+# Start a server with the first argument, load it with the second, and stop it.
+served = $(BIN)/omni-rt serve $(1) --load-format dummy --port $(PORT) & trap "kill $$!; wait" EXIT; \
+	$(BENCH) serve --base-url http://127.0.0.1:$(PORT) --wait 600 $(2)
+
+bench: bench-models bench-kernels bench-serve bench-checks
+	$(MAKE) figures
+
+bench-models: $(VENV)/.flash $(VENV)/.bench
+	$(BENCH) model $(QWEN) $(SIZES) $(FP8) --mode bf16@42 --large 2560x1440 --json $(RESULTS)/qwen.json
+	$(BENCH) model $(QWEN) --memory-limit-gib 10 --size 1024 --size 2560x1440 --steps 4 $(ALONE) --json $(RESULTS)/qwen-10.json
+	$(BENCH) model $(EDITOR) $(ALONE) --json $(RESULTS)/qwen-edit.json
+	$(BENCH) model $(GLM) --no-new-shapes $(FP8) --json $(RESULTS)/glm.json
+	$(BENCH) model $(GLM) --size 832x1056 --sources 1 $(ALONE) --json $(RESULTS)/glm-edit.json
+	$(BENCH) model $(BAGEL) --no-new-shapes $(FP8) --json $(RESULTS)/bagel.json
+	$(BENCH) model $(BAGEL) --size 512 --steps 20 --no-new-shapes --json $(RESULTS)/bagel-512.json
+	$(BENCH) model $(BAGEL) --sources 1 $(ALONE) --json $(RESULTS)/bagel-edit.json
+
+bench-kernels: $(VENV)/.flash $(VENV)/.bench
+	$(BENCH) kernels $(QWEN) $(SIZES) $(OTHERS) --json $(RESULTS)/kernels.json
+	$(BENCH) roofline $(RESULTS)/kernels.json $(RESULTS)/roofline.webp
+
+bench-serve: $(VENV)/.flash $(VENV)/.serve
+	$(call served,Qwen/Qwen-Image --max-num-seqs 1,--size 1024 --steps 4 --requests 6 --concurrency 1 --concurrency 2 --json $(RESULTS)/serve-qwen.json)
+	$(call served,zai-org/GLM-Image,--size 1024 --requests 8 --concurrency 1 --concurrency 8 --json $(RESULTS)/serve-glm.json)
+
+bench-checks: $(VENV)/.flash $(VENV)/.bench
+	$(BENCH) quality --json $(RESULTS)/quality.json
+	$(BENCH) parity $(QWEN) --size 512 --json $(RESULTS)/parity-qwen.json
+	$(BENCH) parity $(EDITOR) --size 512 --json $(RESULTS)/parity-qwen-edit.json
+	$(BENCH) parity $(GLM) --size 512 --json $(RESULTS)/parity-glm.json
+	$(BENCH) parity $(BAGEL) --size 512 --json $(RESULTS)/parity-bagel.json
+	$(BENCH) projection $(QWEN) --json $(RESULTS)/projection.json
+	$(BENCH) load $(QWEN) --json $(RESULTS)/load.json
+
+# The docs' tables and the README's chart, from $(RESULTS). Needs no GPU.
+figures: $(VENV)/.dev
+	$(BIN)/python docs/figures/draw.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -80,6 +102,6 @@ $(VENV)/.core: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.bench $(VENV)/.dev $(VENV)/.dev-ui $(VENV)/.flash $(VENV)/.ray: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.bench $(VENV)/.dev $(VENV)/.dev-ui $(VENV)/.flash $(VENV)/.ray $(VENV)/.serve: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

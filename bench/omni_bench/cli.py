@@ -20,13 +20,14 @@ from .families import family_of
 from .families.base import DiffusersFamily, Family
 from .report import Report
 from .timing import free
-from .workload import GuidedStep, noise_pictures
+from .workload import GuidedStep, guided_request, noise_pictures
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 ModelName = Annotated[str, typer.Option(help="A hub id, a folder, or 'demo'.")]
 Sizes = Annotated[list[str] | None, typer.Option("--size", help="1024, or 832x1056; may be repeated.")]
 Size = Annotated[str, typer.Option(help="1024, or 832x1056.")]
+UsualSize = Annotated[str | None, typer.Option(help="1024, or 832x1056. Default: the model's.")]
 Sources = Annotated[
     int | None, typer.Option(help="Pictures to edit. Default: the fewest that it takes.", min=0, max=16)
 ]
@@ -60,7 +61,7 @@ class Setup:
     ) -> None:
         if launched_ranks() > 1:
             raise RequestError("run the benchmark without torchrun: it starts its own workers")
-        plan = Plan.make(model, options)
+        self.plan = plan = Plan.make(model, options)
         if plan.layout.ranks > 1 and command not in ("model", "parity"):
             raise RequestError(f"`{command}` measures one device, so it takes no parallel sizes")
         self.family, self.options = family_of(plan.model), {"model": model, **options}
@@ -165,12 +166,30 @@ def model_command(
         )
 
 
+@app.command("profile")
+@with_flags(engine=EngineOptions)
+def profile_command(
+    model: ModelName = "demo",
+    size: UsualSize = None,
+    sources: Sources = None,
+    steps: Annotated[int, typer.Option(help="Denoising steps.", min=2, max=1000)] = 50,
+    json: JsonPath = None,
+    **options: Any,
+) -> None:
+    """The kernels that take the time of each stage of one guided request."""
+    from . import profile
+
+    setup = Setup("profile", model, None if size is None else [size], json, options, sources)
+    request, _ = setup.plan.model.resolve(guided_request(setup.steps[0], steps))
+    profile.run(setup.plan, request, setup.report)
+
+
 @app.command("quality")
 @with_flags(engine=EngineOptions)
 def quality_command(
     model: ModelName = "demo",
     prompts: Annotated[list[str] | None, typer.Option("--prompt", help="May be repeated.")] = None,
-    size: Annotated[str | None, typer.Option(help="1024, or 832x1056. Default: the model's.")] = None,
+    size: UsualSize = None,
     image: Annotated[list[Path] | None, typer.Option(help="A source, for an editor.")] = None,
     steps: Annotated[int, typer.Option(help="Denoising steps.", min=2)] = 50,
     json: JsonPath = None,
@@ -268,6 +287,7 @@ def serve_command(
     steps: Annotated[int | None, typer.Option(help="Denoising steps. Default: the server's.", min=1)] = None,
     image: Annotated[Path | None, typer.Option(help="A picture to send with each chat request.")] = None,
     extra_body: Annotated[str, typer.Option(help="More fields for each request, as JSON.")] = "{}",
+    wait: Annotated[float, typer.Option(help="Seconds to wait for a server that is starting.", min=0)] = 0,
     api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY")] = None,
     json: JsonPath = None,
 ) -> None:
@@ -276,7 +296,7 @@ def serve_command(
     from .serve_client import Client, parse_fields
 
     fields = (_parse_size(size) if size else {}) | ({"num_inference_steps": steps} if steps else {})
-    client = Client(base_url, api_key, route, fields | parse_fields(extra_body), image)
+    client = Client(base_url, api_key, route, fields | parse_fields(extra_body), image, wait)
     loads: list[dict[str, Any]] = [
         *({"concurrency": n} for n in concurrency or ([] if rate else [1])),
         *({"rate": r} for r in rate or []),

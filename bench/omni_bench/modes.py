@@ -16,7 +16,7 @@ from omni_models.errors import RequestError
 
 from .report import Report, Row
 from .requests import SHORT_STEPS, time_request
-from .workload import PROMPT_DIGITS, GuidedStep, noise_pictures
+from .workload import PROMPT_DIGITS, GuidedStep, guided_request
 
 LORA_RANK = 64
 
@@ -29,12 +29,6 @@ def parse_mode(text: str) -> dict[str, Any]:
     if not (found := re.fullmatch(r"(?:bf16|(fp8|fp8-all))(?:@(\d+(?:\.\d+)?))?", text)):
         raise RequestError(f"mode must be like fp8, fp8-all, bf16@42 or fp8@22, not {text!r}")
     return {"quantization": found[1], "memory_limit_gib": found[2] and float(found[2])}
-
-
-def _request(step: GuidedStep, steps: int) -> dict[str, Any]:
-    size = dict(zip(("width", "height"), step.size, strict=True))
-    sources = noise_pictures(step.size, step.sources) or None
-    return size | {"prompt": "7" * PROMPT_DIGITS, "num_inference_steps": steps, "seed": 0, "image": sources}
 
 
 def _warm_up(request: dict[str, Any]) -> None:
@@ -97,7 +91,7 @@ def time_modes(
 ) -> None:
     rows = []
     for mode in modes:
-        request = options | mode | _request(step, steps)
+        request = options | mode | guided_request(step, steps)
         _warm_up(request)
         row = mode | time_request(options | mode, step, steps, PROMPT_DIGITS + 1)
         row["step_ms"] = 1e3 * row["denoise_s"] / steps

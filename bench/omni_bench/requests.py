@@ -8,7 +8,7 @@ from typing import Any
 import omni_rt
 
 from .report import Report, Row
-from .workload import PROMPT_DIGITS, GuidedStep, noise_pictures
+from .workload import PROMPT_DIGITS, GuidedStep, guided_request
 
 FIRST_STEPS = 8  # enough for Bagel to take both guided and unguided ones
 SHORT_STEPS = 4  # a new shape's cost would drown in the drift of a long request
@@ -25,15 +25,9 @@ class Effort:
 
 
 def time_request(options: dict[str, Any], step: GuidedStep, steps: int, digits: int) -> Row:
-    options = options | {
-        "width": step.size[0],
-        "height": step.size[1],
-        "num_inference_steps": steps,
-        "seed": 0,
-    }
-    sources = noise_pictures(step.size, step.sources) or None
+    options = options | guided_request(step, steps, digits)
     started = time.perf_counter()
-    result = omni_rt.generate("7" * digits, **options, image=sources)
+    result = omni_rt.generate(**options)
     assert result.request["guidance_scale"] > 1
     return {
         "size": step.label,

@@ -14,6 +14,7 @@ from omni_models.errors import RequestError
 
 PROMPT = "a red circle on a blue background"
 PATIENCE_SECONDS = 3600
+POLL_SECONDS = 0.2
 
 
 class Outcome(NamedTuple):
@@ -51,7 +52,13 @@ def read_reply(reply: dict[str, Any], seconds: float) -> Outcome:
 
 class Client:
     def __init__(
-        self, base_url: str, api_key: str | None, route: str, fields: dict[str, Any], image: Path | None
+        self,
+        base_url: str,
+        api_key: str | None,
+        route: str,
+        fields: dict[str, Any],
+        image: Path | None,
+        wait: float,
     ) -> None:
         self._url, self._route, self._fields = urlsplit(base_url), route, fields
         if self._url.scheme not in ("http", "https") or not self._url.hostname:
@@ -65,16 +72,26 @@ class Client:
             coded = base64.b64encode(image.read_bytes()).decode()
             url = f"data:{mimetypes.guess_type(image)[0]};base64,{coded}"
             self._pictures.append({"type": "image_url", "image_url": {"url": url}})
+        deadline = time.monotonic() + wait
+        while time.monotonic() < deadline and not self._is_healthy():
+            time.sleep(POLL_SECONDS)
         try:
-            self.model = json.loads(self._call("GET", "models"))["data"][0]["id"]
+            self.model = json.loads(self._call("GET", "v1/models"))["data"][0]["id"]
         except (OSError, HTTPException, LookupError, ValueError) as error:
             raise OSError(f"cannot list the models of {base_url}: {error}") from None
+
+    def _is_healthy(self) -> bool:
+        try:
+            self._call("GET", "health")
+        except (OSError, HTTPException):
+            return False
+        return True
 
     def _call(self, method: str, route: str, body: bytes | None = None) -> bytes:
         kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
         with closing(kind(self._url.netloc, timeout=PATIENCE_SECONDS)) as connection:
             prefix = self._url.path.rstrip("/").removesuffix("/v1")
-            connection.request(method, f"{prefix}/v1/{route}", body, self._headers)
+            connection.request(method, f"{prefix}/{route}", body, self._headers)
             response = connection.getresponse()
             content = response.read()
         if response.status != 200:
@@ -86,11 +103,11 @@ class Client:
         prompt = fields.pop("prompt", PROMPT)
         if self._route == "chat":
             message = {"role": "user", "content": [{"type": "text", "text": prompt}, *self._pictures]}
-            route, body = "chat/completions", {"messages": [message], "extra_body": fields}
+            route, body = "v1/chat/completions", {"messages": [message], "extra_body": fields}
         else:
             if {"width", "height"} <= fields.keys():
                 fields["size"] = f"{fields.pop('width')}x{fields.pop('height')}"
-            route, body = "images/generations", {"prompt": prompt, **fields}
+            route, body = "v1/images/generations", {"prompt": prompt, **fields}
         sent = json.dumps({"model": self.model, **body}).encode()
         started = time.perf_counter()
         try:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,6 +76,12 @@ class GuidedStep:
     def attention_flops(self) -> int:
         """Of one block."""
         return 4 * self.width * sum(q * k for q, k in zip(self.queries, self.keys, strict=True))
+
+
+def guided_request(step: GuidedStep, steps: int, digits: int = PROMPT_DIGITS) -> dict[str, Any]:
+    options = {"prompt": "7" * digits, "width": step.size[0], "height": step.size[1], "seed": 0}
+    sources = {"image": noise_pictures(step.size, step.sources)} if step.sources else {}
+    return options | sources | {"num_inference_steps": steps}
 
 
 def copy_rate(context: Context, duration: float) -> float:

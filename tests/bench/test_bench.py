@@ -8,7 +8,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from bagel_cases import CHECKPOINT
-from omni_bench import cli, quality
+from omni_bench import cli, profile, quality
 from omni_bench.families import family_of
 from omni_bench.families.qwen_image import QwenFamily
 from omni_bench.workload import noise_pictures
@@ -53,6 +53,17 @@ def test_kernels_times_every_op_and_is_drawn(bench, tiny_glm, tmp_path, monkeypa
     pytest.importorskip("matplotlib")
     CliRunner().invoke(cli.app, ["roofline", str(tmp_path / "out.json"), str(tmp_path / "out.svg")])
     assert "swiglu" in (tmp_path / "out.svg").read_text()
+
+
+def test_profile_counts_each_moment_once(bench, tiny_glm, monkeypatch):
+    monkeypatch.setattr(profile, "STEPS_AT_ONCE", 2)
+    encode, prior, denoise, decode = bench("profile", "--size", 32, "--steps", 3, model=tiny_glm)
+    for stage in (encode, prior, denoise, decode):
+        assert min(row["ms"] for row in stage) >= 0
+    assert any("conv" in row["kernel"] for row in decode)
+    assert not any("conv" in row["kernel"] for row in denoise)
+    spans = [(1e6, 5e6, "overlaps"), (0, 2e6, "first"), (3e6, 4e6, "nested"), (7e6, 8e6, "first")]
+    assert profile.own_milliseconds(spans) == {"first": [2, 1], "overlaps": [3]}
 
 
 def test_parity_passes_and_can_fail(bench, monkeypatch):
@@ -109,19 +120,8 @@ def test_a_qwen_editor(bench, tiny_editors, monkeypatch):
         "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus.VAE_IMAGE_SIZE",
     ):
         monkeypatch.setattr(name, 64**2)
-    arguments = (
-        "--size",
-        32,
-        "--steps",
-        1,
-        "--repeats",
-        1,
-        "--peer-steps",
-        1,
-        "--no-compiled",
-        "--no-new-shapes",
-    )
-    _, (request,), (step,) = bench("model", *arguments, model=tiny_editors["2511"])
+    arguments = ("--size", 32, "--steps", 1, "--repeats", 1, "--peer-steps", 1, "--no-new-shapes")
+    _, (request,), (step,) = bench("model", *arguments, "--no-compiled", model=tiny_editors["2511"])
     assert request["prompt_tokens"] > 196 + 65 and step["eager_ms"] > 0
 
 
@@ -137,11 +137,8 @@ def test_bagel(bench):
 def test_modes(bench):
     quick = ("--size", 32, "--steps", 2, "--repeats", 1, "--peer-steps", 0, "--no-new-shapes")
     free, limited = bench("model", *quick, "--mode", "fp8-all", "--mode", "bf16@1.5", "--large", 48)[-1]
-    assert (free["quantization"], limited["quantization"], limited["memory_limit_gib"]) == (
-        "fp8-all",
-        None,
-        1.5,
-    )
+    assert free["quantization"] == "fp8-all"
+    assert (limited["quantization"], limited["memory_limit_gib"]) == (None, 1.5)
     assert 0 < free["skipped_step_ms"] < free["step_ms"] and free["lora_request_s"] > 0 < limited["large_GiB"]
 
 

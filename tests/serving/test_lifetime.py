@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from bagel_cases import CHECKPOINT
+from omni_bench.serve_client import Client
 from omni_rt import options
 from omni_rt.runners.local import LocalRunner
 from omni_rt.server import exchange, service
@@ -41,6 +42,12 @@ def test_sigterm_finishes_what_was_accepted_and_exits_clean(tmp_path):
         assert server.process.poll() is None
         endless.close()
         assert server.process.wait(20) == 0 and "Traceback" not in server.log.read_text()
+
+
+def test_the_benchmark_waits_for_a_server_that_is_starting(tiny):
+    with in_this_process(model=tiny, default_sampling_params=QUICK) as server:
+        threading.Timer(0.5, server.service.start).start()
+        assert Client(server.url, None, "images", {}, None, wait=60).send(0).pictures == 1
 
 
 def test_health_is_503_until_warm_and_once_the_engine_has_stopped(tiny, monkeypatch):
