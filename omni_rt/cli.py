@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import progress as bars
 
 from omni_models.errors import EngineError, RequestError
 
 from . import shortcut
-from .config_file import read_config
+from .config_file import read_config, user_path
 from .flags import messages, run_app, with_flags
 from .options import EngineOptions, RequestOptions, check_request, split_options
 from .pictures.files import check_output, save
@@ -33,9 +32,28 @@ app = typer.Typer(
 Config = Annotated[Path | None, typer.Option(help="A YAML file of options. A flag beats the file.")]
 Served = Annotated[str | None, typer.Argument(help="A hub id, a folder, or 'demo' (the default).")]
 
+ServedFlag = Annotated[str | None, typer.Option("--model", help="The same, spelled as for `generate`.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("omni-rt", version("omni-rt"))
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show it and exit.")] = False,
+) -> None:
+    return None
+
 
 @contextmanager
 def _progress_bar(shown: bool) -> Iterator[Callable[[Progress], None]]:
+    from rich import progress as bars  # not at the top, so that --help stays quick
+
     columns = ("{task.description}", bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
     bar = bars.Progress(*columns, console=messages, transient=True, disable=not shown)
     task = bar.add_task("")
@@ -76,7 +94,7 @@ def generate(
     flags |= {"model": model, "file": file}
     options |= {name: value for name, value in flags.items() if value is not None}
     model_name = options.pop("model", "demo")
-    file = Path(str(options.pop("file"))) if "file" in options else None
+    file = user_path(options.pop("file")) if "file" in options else None
     if Path(str(options.get("output"))).suffix:
         raise RequestError("output is 'image' or 'text'; name a file with -o or --file")
     request = check_request(prompt, split_options(options)[1])
@@ -113,20 +131,27 @@ def generate(
 
 def _require(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if find_spec(module) is None]:
-        raise EngineError(f"{missing[0]} is missing; install the `{extra}` extra: pip install '.[{extra}]'")
+        raise EngineError(
+            f"{missing[0]} is missing; install the `{extra}` extra: pip install 'omni-rt[{extra}]'"
+        )
 
 
-def _settings(config: Path | None, flags: dict[str, Any]) -> Settings:
+def _settings(
+    model: str | None, model_flag: str | None, config: Path | None, flags: dict[str, Any]
+) -> Settings:
+    if model and model_flag:
+        raise RequestError(f"the model is named twice: as {model!r}, and by --model")
+    flags = flags | {"model": model or model_flag}
     options = {} if config is None else read_config(config, flags)
     return Settings.read(options | {name: value for name, value in flags.items() if value is not None})
 
 
 @app.command()
 @with_flags(server=ServerOptions, engine=EngineOptions, other_spellings=VllmOmniOptions)
-def serve(model: Served = None, config: Config = None, **flags: Any) -> None:
+def serve(model: Served = None, model_flag: ServedFlag = None, config: Config = None, **flags: Any) -> None:
     """Answer OpenAI's image and chat requests over HTTP."""
     _require("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client")
-    settings = _settings(config, flags | {"model": model})
+    settings = _settings(model, model_flag, config, flags)
     from .server import process
 
     process.serve(settings)
@@ -134,10 +159,10 @@ def serve(model: Served = None, config: Config = None, **flags: Any) -> None:
 
 @app.command()
 @with_flags(server=HostingOptions, engine=EngineOptions)
-def ui(model: Served = None, config: Config = None, **flags: Any) -> None:
+def ui(model: Served = None, model_flag: ServedFlag = None, config: Config = None, **flags: Any) -> None:
     """Try a model in the browser."""
     _require("ui", "gradio")
-    settings = _settings(config, flags | {"model": model})
+    settings = _settings(model, model_flag, config, flags)
     from . import playground
 
     playground.serve(settings)

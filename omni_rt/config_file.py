@@ -1,5 +1,6 @@
 """`--config FILE`: options from YAML, as people save it."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +13,7 @@ from omni_models.validation import refuse_unknown
 
 from .options import Options
 
-SHORT_NAMES = {"tp": "tensor_parallel_size"}
+SHORT_NAMES = {"tp": "tensor_parallel_size", "steps": "num_inference_steps"}
 
 
 class PlainLoader(yaml.SafeLoader):
@@ -30,12 +31,17 @@ for _kind, _pattern in {
 PlainLoader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
 
 
+def user_path(typed: object) -> Path:
+    """The shell leaves `~` alone inside quotes and after `=`."""
+    return Path(os.path.expanduser(str(typed)))  # noqa: PTH111 (Path's can raise)
+
+
 def read_config(
     path: Path, known: Iterable[str] = ("model", "file", *Options.__annotations__)
 ) -> dict[str, Any]:
     """Those of the `known` options that it sets, under their Python names."""
     try:
-        content = path.read_bytes()  # given bytes, PyYAML finds the encoding and skips a BOM
+        content = user_path(path).read_bytes()  # so that PyYAML finds the encoding and skips a BOM
         tree, values = yaml.compose(content, PlainLoader), yaml.load(content, PlainLoader)
     except OSError as error:
         raise RequestError(f"cannot read {path}: {error.strerror}") from None

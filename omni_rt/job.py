@@ -1,6 +1,5 @@
 """A handle on a submitted request."""
 
-import asyncio
 from collections.abc import Generator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -32,4 +31,6 @@ class Job:
         return self._future.cancel()
 
     def __await__(self) -> Generator[Any, None, Result]:
+        import asyncio  # a sixth of the time that `import omni_rt` would take
+
         return asyncio.wrap_future(self._future).__await__()

@@ -179,12 +179,14 @@ def build_page(service: Service) -> Any:
 
 
 def serve(settings: Settings) -> None:
+    with settings.listen(DEFAULT_PORT) as probe:  # Gradio's own advice on a busy port does not apply
+        port = probe.getsockname()[1]
     service = Service(settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with closing(build_page(service)) as page, closing(service), suppress(KeyboardInterrupt):
         _, url, _ = page.launch(
             server_name=settings.host,
-            server_port=DEFAULT_PORT if settings.port is None else settings.port,
+            server_port=port,
             share=False,
             ssr_mode=False,
             run_history=False,

@@ -1,5 +1,6 @@
 """Each op at the models' shapes, beside its peers and the device's ceilings."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 
@@ -76,6 +77,7 @@ def run(
     compiled: bool,
     report: Report,
 ) -> None:
+    warnings.filterwarnings("ignore", "Dynamo detected a call to a .functools.lru_cache")  # `platform_of`
     ceilings = {
         "copy_GB/s": copy_rate(context, HOT * duration) / 1e9,
         "linear_TFLOP/s": linear_rate(workloads[0][1][0], context, HOT * duration) / 1e12,

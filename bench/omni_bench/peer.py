@@ -1,5 +1,6 @@
 """diffusers' and transformers' modules: the peer for speed and the reference for results."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,7 @@ def load_part(kind: Any, checkpoint: Checkpoint, folder: str, context: Context) 
 
 
 def quiet(pipeline: Any) -> Any:
+    logging.getLogger("diffusers.pipelines").setLevel(logging.ERROR)  # it warns of masks that are not needed
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

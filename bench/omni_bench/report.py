@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from omni_platforms import Platform
+from omni_rt.config_file import user_path
 from omni_rt.info import package_versions
 
 Row = dict[str, Any]
@@ -25,7 +26,7 @@ def _cell(value: object) -> str:
 
 class Report:
     def __init__(self, path: Path, platform: Platform) -> None:
-        self.path = path
+        self.path = path = user_path(path)
         self._content: dict[str, Any] = {
             "command": shlex.join(["python", "-m", "omni_rt.bench", *sys.argv[1:]]),
             "date": date.today().isoformat(),

@@ -7,12 +7,17 @@ import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
+from omni_models.errors import RequestError
+
 from .kernels import ATTENTION, CEILINGS, OPS
 
 
 def draw(results: Path, picture: Path) -> None:
-    content = json.loads(results.read_text())
-    (ceilings,), rows, attention = (content["tables"][title] for title in (CEILINGS, OPS, ATTENTION))
+    try:
+        content = json.loads(results.read_text())
+        (ceilings,), rows, attention = (content["tables"][title] for title in (CEILINGS, OPS, ATTENTION))
+    except (LookupError, TypeError, ValueError):
+        raise RequestError(f"{results} is not the JSON of a finished `kernels` run") from None
     copy, linear = ceilings["copy_GB/s"] / 1e3, ceilings["linear_TFLOP/s"]
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     roofline, shares = figure.subplots(1, 2, width_ratios=[3, 2])

@@ -63,6 +63,7 @@ def _stages(outcomes: Sequence[Outcome], seconds: float) -> Row:
 
 def run(client: Client, loads: Sequence[Row], requests: int, warm_ups: int, path: Path) -> bool:
     report = Report(path, find_platform(None))
+    print(f"sending {warm_ups + requests * len(loads)} requests to {client.model}", flush=True)
     for seed in range(warm_ups):
         if error := client.send(seed).error:
             raise EngineError(f"a warm-up request failed: {error}")

@@ -1,6 +1,7 @@
 """From what a user calls a model to the family that runs it."""
 
 import os
+from difflib import get_close_matches
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -29,6 +30,16 @@ PUBLISHED = {
 }
 
 
+def _from_hub(name: str, revision: str | None) -> Checkpoint:
+    try:
+        return HubCheckpoint(name, revision)
+    except CheckpointError as error:
+        near = get_close_matches(name, ["demo", *PUBLISHED], n=1, cutoff=0.7)
+        if near in ([], [name]):
+            raise
+        raise CheckpointError(f"did you mean {near[0]!r}? {error}") from None
+
+
 def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
     if dummy:
         if name not in PUBLISHED:
@@ -39,7 +50,7 @@ def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
     elif os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (Path's can raise)
         found = FolderCheckpoint(name, Path(path))
     else:
-        return HubCheckpoint(name, revision)
+        return _from_hub(name, revision)
     if revision is not None:
         raise RequestError(f"revision applies only to a model from the hub, and {name!r} is not read from it")
     return found

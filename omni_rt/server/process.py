@@ -16,18 +16,12 @@ DEFAULT_PORT = 8000
 LAST_REPLIES_SECONDS = 2
 
 
-def _listen(settings: Settings) -> tuple[socket.socket, str]:
-    """The socket, and its URL."""
-    host, port = settings.host, DEFAULT_PORT if settings.port is None else settings.port
-    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    # asyncio sets this only on sockets of its own making; without it small replies wait 40 ms.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-
-
 def serve(settings: Settings) -> None:
     """HTTP gets its own thread, so that /health answers during the load and a signal can interrupt it."""
-    listener, url = _listen(settings)
+    listener, host = settings.listen(DEFAULT_PORT), settings.host
+    # asyncio sets this only on sockets of its own making; without it small replies wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     service = Service(settings)
     server = uvicorn.Server(uvicorn.Config(build_app(service), ws="none", lifespan="off"))
     signal.signal(signal.SIGTERM, signal.default_int_handler)

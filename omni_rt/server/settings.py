@@ -1,5 +1,6 @@
 """A server's options, from flags, a config file or Ray Serve, checked and under one name each."""
 
+import socket
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from omni_models.errors import RequestError
 from omni_models.validation import refuse_unknown, validate
 
+from ..config_file import user_path
 from ..options import EngineOptions, RequestOptions, check_engine_options
 from .fields import Fields
 from .options import ServerOptions, VllmOmniOptions
@@ -28,13 +30,21 @@ class Settings:
     api_key: str | None
     lora_dir: Path | None
 
+    def listen(self, default_port: int) -> socket.socket:
+        port = default_port if self.port is None else self.port
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, port), family=family)
+        except OSError as error:
+            raise OSError(f"cannot listen: {error.strerror}; choose another --port or --host") from None
+
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Settings":
         kinds = (ServerOptions, VllmOmniOptions, EngineOptions)
         refuse_unknown(given, ["model", *(name for kind in kinds for name in kind.__annotations__)], "option")
         own = validate(ServerOptions, given, RequestError)
         theirs = validate(VllmOmniOptions, given, RequestError)
-        lora_dir = Path(folder).expanduser().absolute() if (folder := own.get("lora_dir")) else None
+        lora_dir = user_path(folder).absolute() if (folder := own.get("lora_dir")) else None
         if lora_dir is not None and not lora_dir.is_dir():
             raise RequestError(f"lora_dir {lora_dir} is not a folder")
         engine = {name: value for name, value in given.items() if name in EngineOptions.__annotations__}

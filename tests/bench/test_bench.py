@@ -50,9 +50,11 @@ def test_kernels_times_every_op_and_is_drawn(bench, tiny_glm, tmp_path, monkeypa
     assert {row["liger"] for row in rows} <= {"no such op", "not installed", "no Triton"}
     assert rates["keys"] == "68 + 10" and rates["sdpa"] > 0
 
-    pytest.importorskip("matplotlib")
     CliRunner().invoke(cli.app, ["roofline", str(tmp_path / "out.json"), str(tmp_path / "out.svg")])
     assert "swiglu" in (tmp_path / "out.svg").read_text()
+    (tmp_path / "other.json").write_text('{"tables": {}}')
+    refused = CliRunner().invoke(cli.app, ["roofline", str(tmp_path / "other.json"), "unused.svg"])
+    assert "not the JSON of a finished `kernels` run" in str(refused.exception)
 
 
 def test_profile_counts_each_moment_once(bench, tiny_glm, monkeypatch):

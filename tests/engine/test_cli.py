@@ -1,6 +1,8 @@
 import json
+import subprocess
 import sys
 import warnings
+from importlib.metadata import version
 
 import pytest
 from PIL import ExifTags, Image
@@ -81,6 +83,22 @@ def test_text_is_printed(run, tmp_path):
     assert "takes no file" in run(*command, "text", "-o", "a.png")[2]
     assert "name a file with -o" in run(*command, "a.png")[2]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_quoted_tilde_means_home(run, tiny, tmp_path, monkeypatch):
+    (home := tmp_path / "my home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    (home / "c.yaml").write_text("file: ~/a b.png\nsteps: 1\nheight: 16\nwidth: 16")
+    assert run("generate", "x", "--model", tiny, "--config=~/c.yaml")[:2] == (0, f"{home / 'a b.png'}\n")
+
+
+def test_version(run):
+    assert run("--version")[:2] == (0, f"omni-rt {version('omni-rt')}\n")
+
+
+def test_help_imports_nothing_slow():
+    program = "import sys, omni_rt.cli; print({'torch', 'numpy', 'asyncio', 'fastapi'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
 def test_a_jpeg_holds_its_settings_too(run, tiny):

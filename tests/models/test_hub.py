@@ -114,6 +114,7 @@ def test_a_bad_request_fetches_no_weights(hub):
     ("name", "revision", "message"),
     [
         ("team/absent", None, "not a folder here or a model on the hub"),
+        ("Qwen/Qwen Image", None, "did you mean 'Qwen/Qwen-Image'"),
         ("team/gated", None, "is gated"),
         ("team/tiny", "nightly", "has no revision 'nightly'"),
     ],

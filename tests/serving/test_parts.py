@@ -1,6 +1,7 @@
 """The pieces that need no server."""
 
 import io
+import socket
 import subprocess
 import sys
 import zlib
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import typer
 from PIL import Image
+from typer.testing import CliRunner
 
 from bagel_cases import CHECKPOINT
 from omni_bench.serve_client import read_reply
@@ -119,7 +121,14 @@ def test_a_missing_extra_is_one_line(name):
     absent = dict.fromkeys(["fastapi", "starlette", "uvicorn", "prometheus_client", "gradio", "torch"])
     program = f"import sys; sys.modules.update({absent}); from omni_rt.cli import main; main()"
     ended = subprocess.run([sys.executable, "-c", program, name], capture_output=True, text=True)
-    assert ended.returncode == 1 and ended.stderr.count("\n") == 1 and f"'.[{name}]'" in ended.stderr
+    assert ended.returncode == 1 and ended.stderr.count("\n") == 1 and f"'omni-rt[{name}]'" in ended.stderr
+
+
+def test_a_busy_port_names_the_flag_to_change():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        flags = ["serve", "--model", "demo", "--port", str(busy.getsockname()[1])]
+        assert "choose another --port" in str(CliRunner().invoke(cli.app, flags).exception)
+        assert "named twice" in str(CliRunner().invoke(cli.app, [*flags, "other"]).exception)
 
 
 def test_serving_flags_change_only_on_purpose():

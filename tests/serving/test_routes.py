@@ -327,6 +327,7 @@ def test_the_key_guards_v1_only(server):
 
 
 def test_the_openapi_page_has_every_option(server):
+    assert server.call("/").headers["location"] == "docs"
     paths = server.call("/openapi.json").json["paths"]
     assert list(paths) == ["/health", "/metrics", DRAW, EDIT, CHAT, "/v1/models", "/v1/models/{name}"]
     body = paths[DRAW]["post"]["requestBody"]["content"]["application/json"]
