@@ -51,14 +51,20 @@ class Groups:
 
         return cls(along(0), along(1), along(2), everyone)
 
-    def open_links(self, device: torch.device) -> None:
-        """A collective library takes its buffers, gigabytes outside torch's allocator, at each first use."""
-        large = torch.zeros(LINK_ELEMENTS, device=device)
+    def open_links(self, platform: Platform) -> int:
+        """Use each collective once. Returns the bytes that their buffers took outside the allocator."""
+        if self.everyone.size == 1:
+            return 0
+        free = platform.free_memory()
+        large = torch.zeros(LINK_ELEMENTS, device=platform.device)
         self.tensor.sum(large)
         self.ulysses.exchange(large.expand(self.ulysses.size, -1))
         for group in self._distinct():
             group.gather(large)
-        self.everyone.broadcast(large, 0)[0].item()  # which waits for them all
+        self.everyone.broadcast(large, 0)
+        del large
+        platform.synchronize()
+        return max(free - platform.free_memory(), 0) if platform.has_own_memory else 0
 
     def _distinct(self) -> list[Group]:
         return list(dict.fromkeys([self.tensor, self.ulysses, self.guidance, self.everyone]))

@@ -85,6 +85,8 @@ class Model(ABC):
         self.require_room(size - room, Context.on_host().platform.total_memory(), "the host")
         for component in components:
             open_checked(self.checkpoint, component)
+        # Only after the checks: once linked, a rank that fails alone would wait for its peers to close.
+        room -= context.groups.open_links(platform)
         usual = self.workspace(Request("", 0, **self.defaults), context.dtype)
         with context.budget.loading(stacks, room - size + movable, usual, platform, context.groups.everyone):
             load(self.checkpoint, components, context)

@@ -125,9 +125,20 @@ def _split_png(data: bytes) -> tuple[bytes, bytes]:
             raise ValueError("the file is damaged")
         if kind == b"IDAT":
             pixels += chunk[8:-4]
-        elif intact and (kind in _PNG_HEADER_CHUNKS or _PNG_ORIENTATION_TEXT.match(chunk, 4)):
+        elif intact and (kind in _PNG_HEADER_CHUNKS or _may_hold_orientation(chunk)):
             header += chunk
     raise ValueError(_TRUNCATED)
+
+
+def _may_hold_orientation(chunk: bytes) -> bool:
+    """Not if Pillow would refuse the picture for this text, as it does when that inflates past its limit."""
+    if not _PNG_ORIENTATION_TEXT.match(chunk, 4):
+        return False
+    try:
+        PngImagePlugin.PngStream(io.BytesIO(chunk[8:])).call(chunk[4:8], 0, len(chunk) - 12)
+    except (SyntaxError, ValueError):
+        return False
+    return True
 
 
 def _check_jpeg_ends(data: bytes) -> None:

@@ -37,9 +37,6 @@ class LocalRunner(Runner):
             quantization = plan.options.get("quantization")
             context = Context(self._platform, plan.dtype, backend, self._groups, quantization, self._budget)
             try:
-                if plan.layout.ranks > 1:  # before what is free is measured
-                    self._groups.open_links(device)
-                    self._platform.release_memory()
                 room = find_room(self._platform, plan.memory_limit, sharers=plan.devices.count(device))
                 with torch.inference_mode(False):
                     self._pipeline = plan.model.load(context, room)

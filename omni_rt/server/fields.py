@@ -55,7 +55,9 @@ class HttpFields(TypedDict, total=False):
     output_format: Literal["png", "jpeg", "jpg", "webp"]
     output_compression: Annotated[int, Field(ge=0, le=100, description="Lower is smaller. Default: 100.")]
     stream: bool
-    stream_options: Annotated[dict[str, bool], Field(description="include_usage adds a chunk to a chat.")]
+    stream_options: Annotated[
+        dict[str, bool | None], Field(description="include_usage adds a chunk to a chat.")
+    ]
     partial_images: Annotated[int, Field(ge=0, le=3, description="Previews to stream.")]
 
 

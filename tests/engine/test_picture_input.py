@@ -131,6 +131,8 @@ def test_a_png_may_keep_its_orientation_in_text(compressed):
     upright = read_picture(encoded(NOISE, "PNG", exif=exif), "image")
     for chunks in (from_magick, from_xmp):
         assert read_picture(encoded(NOISE, "PNG", pnginfo=chunks), "image") == upright
+    (huge := PngInfo()).add_itxt("XML:com.adobe.xmp", " " * 2**21, zip=compressed)
+    assert read_picture(encoded(NOISE, "PNG", pnginfo=huge), "image").size == NOISE.size
 
 
 @pytest.mark.filterwarnings("ignore:.*EXIF")

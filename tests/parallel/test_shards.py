@@ -8,8 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni_models.checkpoint import loading
 from omni_models.context import Context, Groups
+from omni_models.errors import EngineError
 from omni_models.registry import open_model
 from omni_platforms.collectives import Group
+from omni_platforms.cpu import Cpu
 
 
 def as_rank(rank, size):
@@ -63,3 +65,27 @@ def test_loading_allocates_and_reads_only_a_ranks_slices(tiny, rank, monkeypatch
     with Allocations() as allocated:
         loading.load(model.checkpoint, components, context)
     assert allocated.total == sum(read) == own < 4 * sum(held(model, Context.on_host()).values())
+
+
+def test_the_collectives_buffers_come_out_of_the_room_but_only_after_a_ranks_own_checks(tiny):
+    class Card(Cpu):
+        has_own_memory, free = True, 2**30
+
+        def free_memory(self):
+            return self.free
+
+    class Linking(Group):
+        def broadcast(self, x, source):
+            card.free -= 2**20
+            return x
+
+    def spare(group, room):
+        context = Context(card, torch.float32, "sdpa", Groups(guidance=group, everyone=group))
+        open_model(str(tiny)).load(context, room)
+        return context.budget.spare
+
+    card = Card()
+    with pytest.raises(EngineError, match="needs"):
+        spare(Linking(size=2), room=1)
+    assert card.free == 2**30
+    assert spare(Group(), 2**29) - spare(Linking(size=2), 2**29) == 2**20

@@ -186,7 +186,13 @@ def test_text_comes_whole_or_streamed(server):
         **request, stream=True, stream_options={"include_usage": True}
     )
     assert (last.choices, last.usage.completion_tokens) == ([], 4)
-    usual = {"safety_identifier": "a", "service_tier": "auto", "logprobs": False, "tool_choice": "none"}
+    usual = {
+        "stream_options": {"include_usage": None},
+        "safety_identifier": "a",
+        "service_tier": "auto",
+        "logprobs": False,
+        "tool_choice": "none",
+    }
     cut = server.openai.chat.completions.create(**request, **usual)
     assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 4)
 
