@@ -88,4 +88,4 @@ def test_the_collectives_buffers_come_out_of_the_room_but_only_after_a_ranks_own
     with pytest.raises(EngineError, match="needs"):
         spare(Linking(size=2), room=1)
     assert card.free == 2**30
-    assert spare(Group(), 2**29) - spare(Linking(size=2), 2**29) == 2**20
+    assert spare(Group(size=2), 2**29) - spare(Linking(size=2), 2**29) == 2**20

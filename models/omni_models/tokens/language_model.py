@@ -150,7 +150,7 @@ class LanguageModel(nn.Module):
         self._read_replayed = Replayed(self._read, context, STACKS[:1])
 
     def stacks(self, stage: str) -> list[Stack]:
-        parts = self.layers, [self.head], [self.embedding]
+        parts: list[list[nn.Module]] = [list(self.layers), [self.head], [self.embedding]]
         return [Stack(name, stage, layers, repeated=True) for name, layers in zip(STACKS, parts, strict=True)]
 
     def embed(self, ids: Sequence[int]) -> Tensor:
