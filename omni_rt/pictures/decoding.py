@@ -33,8 +33,9 @@ _SIGNATURES = {
     "PDF": rb"%PDF",
     "SVG": rb".*<svg",
 }
-_PNG_HEADER_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"iCCP", b"eXIf")
-_PNG_ORIENTATION_TEXT = re.compile(rb"(tEXt|zTXt|iTXt)(Raw profile type exif|XML:com\.adobe\.xmp)\0")
+_PNG_HEADER_CHUNK = re.compile(  # the two texts may hold the orientation
+    rb"IHDR|PLTE|tRNS|iCCP|eXIf|(?:tEXt|zTXt|iTXt)(?:Raw profile type exif|XML:com\.adobe\.xmp)\0"
+)
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # all but those that stand inside a scan
 # Pillow scales these PNGs' pixels to 8 bits, but not the colour that they name as transparent.
 _KEY_TO_EIGHT_BITS: dict[object, Callable[[Any], object]] = {
@@ -115,25 +116,27 @@ def _open(data: bytes) -> tuple[ImageFile.ImageFile, bytes]:
 
 def _split_png(data: bytes) -> tuple[bytes, bytes]:
     """A PNG of only the chunks that say how to show the pixels, and the coded pixels."""
-    header, pixels, start = bytearray(data[:8]), bytearray(), 8
+    header: dict[bytes, bytes] = {}  # the last of each kind, so that repeats are never inflated
+    pixels, start = bytearray(), 8
     while (end := start + 12 + int.from_bytes(data[start : start + 4])) <= len(data):
         chunk, kind, start = data[start:end], data[start + 4 : start + 8], end
         intact = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
         if kind == b"IEND":
-            return bytes(header) + b"\0\0\0\0IDAT", bytes(pixels)  # Pillow reads a header up to IDAT
+            kept = b"".join(own for own in header.values() if _is_readable(own))
+            return data[:8] + kept + b"\0\0\0\0IDAT", bytes(pixels)  # Pillow reads a header up to IDAT
         if not kind.isalpha() or (not intact and kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT")):
             raise ValueError("the file is damaged")
         if kind == b"IDAT":
             pixels += chunk[8:-4]
-        elif intact and (kind in _PNG_HEADER_CHUNKS or _may_hold_orientation(chunk)):
-            header += chunk
+        elif intact and (wanted := _PNG_HEADER_CHUNK.match(chunk, 4)):
+            header[wanted[0]] = chunk
     raise ValueError(_TRUNCATED)
 
 
-def _may_hold_orientation(chunk: bytes) -> bool:
-    """Not if Pillow would refuse the picture for this text, as it does when that inflates past its limit."""
-    if not _PNG_ORIENTATION_TEXT.match(chunk, 4):
-        return False
+def _is_readable(chunk: bytes) -> bool:
+    """Pillow would refuse the whole picture for a compressed text that inflates past its limit."""
+    if chunk[4:8] not in (b"zTXt", b"iTXt"):
+        return True
     try:
         PngImagePlugin.PngStream(io.BytesIO(chunk[8:])).call(chunk[4:8], 0, len(chunk) - 12)
     except (SyntaxError, ValueError):

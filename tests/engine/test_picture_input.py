@@ -135,6 +135,12 @@ def test_a_png_may_keep_its_orientation_in_text(compressed):
     assert read_picture(encoded(NOISE, "PNG", pnginfo=huge), "image").size == NOISE.size
 
 
+def test_repeated_png_text_is_not_all_inflated():
+    (chunks := PngInfo()).add_itxt("XML:com.adobe.xmp", " " * 10**6, zip=True)
+    chunks.chunks *= 100  # more in all than Pillow will hold
+    assert read_picture(encoded(NOISE, "PNG", pnginfo=chunks), "image").size == NOISE.size
+
+
 @pytest.mark.filterwarnings("ignore:.*EXIF")
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
 @pytest.mark.parametrize("exif", [b"nonsense", b"II*\0", b"II*\0\x08\0\0\0\xff\xff\x12\x01"])
