@@ -13,9 +13,10 @@ import typer
 from omni_models.errors import EngineError, RequestError
 
 from . import shortcut
-from .config_file import read_config, user_path
+from .config_file import read_config
 from .flags import messages, run_app, with_flags
 from .options import EngineOptions, RequestOptions, check_request, split_options
+from .paths import user_path
 from .pictures.files import check_output, save
 from .results import Progress
 from .runners.launch import joins_launched_ranks

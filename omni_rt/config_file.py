@@ -1,6 +1,5 @@
 """`--config FILE`: options from YAML, as people save it."""
 
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +11,7 @@ from omni_models.errors import RequestError
 from omni_models.validation import refuse_unknown
 
 from .options import Options
+from .paths import user_path
 
 SHORT_NAMES = {"tp": "tensor_parallel_size", "steps": "num_inference_steps"}
 
@@ -29,11 +29,6 @@ for _kind, _pattern in {
 }.items():
     PlainLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"(?i)({_pattern})$"), None)
 PlainLoader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
-
-
-def user_path(typed: object) -> Path:
-    """The shell leaves `~` alone inside quotes and after `=`."""
-    return Path(os.path.expanduser(str(typed)))  # noqa: PTH111 (Path's can raise)
 
 
 def read_config(

@@ -22,6 +22,7 @@ from typing_extensions import TypedDict
 from omni_models.errors import RequestError
 from omni_models.validation import refuse_unknown, validate
 
+from .paths import user_path
 from .pictures.input import read_mask, read_picture
 
 MOST_LORAS = 16
@@ -57,7 +58,7 @@ def _absolute(path: object) -> object:
         return path
     if "\0" in (name := os.fsdecode(path)) or not name:
         raise ValueError("it is not a file's name")
-    return os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 (Path's can raise)
+    return os.path.abspath(user_path(name))  # noqa: PTH100 (it also removes `..`)
 
 
 def _scaled_files(given: Any) -> object:

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 
 from omni_platforms import Platform
-from omni_rt.config_file import user_path
 from omni_rt.info import package_versions
+from omni_rt.paths import user_path
 
 Row = dict[str, Any]
 

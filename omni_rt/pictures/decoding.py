@@ -6,10 +6,11 @@ import re
 import stat
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from ..paths import user_path
 
 MOST_INPUT_PIXELS = 120_000_000  # a "108-megapixel" phone writes up to 12032x9024
 
@@ -79,7 +80,7 @@ def count_pixels(data: bytes) -> int:
 def _read_file(location: str) -> bytes:
     if re.match(r"data:|[a-z][a-z0-9+.-]+:/", location, re.IGNORECASE):
         raise ValueError("URLs are not fetched; give a file's path, or its bytes")
-    path = Path(location).expanduser()
+    path = user_path(location)
     if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for ever
         raise ValueError("it is a folder" if path.is_dir() else "it is not a regular file")
     with path.open("rb") as file:

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from omni_models.errors import RequestError
 
+from ..paths import user_path
 from ..results import Result
 
 LONGEST_JPEG_DESCRIPTION = 65_000  # its EXIF is one segment
@@ -28,7 +29,7 @@ def check_output(output: Path | None, pictures: int, inputs: Sequence[object] = 
     for path in [next(_unused_paths())] if output is None else _numbered(output, pictures):
         _check_writable(path)
         if path.exists() and any(
-            isinstance(given, str) and path.samefile(Path(given).expanduser()) for given in inputs
+            isinstance(given, str) and path.samefile(user_path(given)) for given in inputs
         ):
             raise RequestError(
                 f"cannot write {path}: it is also an input, and would be lost; choose another name"

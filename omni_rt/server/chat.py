@@ -56,9 +56,10 @@ class Chat:
         result = await run.result()
         if result.images:
             yield heading | _choice(None, delta={"content": await _pictures(result, fields)})
-        yield heading | _choice(result.finish_reason, delta={}) | _totals(result, run)
+        totals = _totals(result, run)
+        yield heading | _choice(result.finish_reason, delta={}) | totals
         if fields.reply.get("stream_options", {}).get("include_usage"):
-            yield heading | {"choices": []} | _totals(result, run)
+            yield heading | {"choices": []} | totals
 
     def _heading(self, kind: str) -> Json:
         name = f"chatcmpl-{secrets.token_hex(12)}"

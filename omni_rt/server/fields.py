@@ -95,9 +95,8 @@ class Fields:
     def read(self, body: Mapping[str, Any]) -> None:
         settings = list(MODEL_SETTINGS)
         for spelling, value, nest in _leaves(body, "the body"):
-            if (spelling, nest) == ("seed", "sampling_params_list") and self.options.pop(
-                "seed", value
-            ) != value:
+            is_stage_seed = (spelling, nest) == ("seed", "sampling_params_list")
+            if is_stage_seed and self.options.pop("seed", value) != value:
                 self.notes.append("a request has one seed, which is the last stage's")
             self.set(_OURS.get(spelling, spelling), value, spelling)
             if spelling not in _KNOWN and nest in ("extra_args", "extra_params"):

@@ -10,8 +10,8 @@ from typing import Any
 from omni_models.errors import RequestError
 from omni_models.validation import refuse_unknown, validate
 
-from ..config_file import user_path
 from ..options import EngineOptions, RequestOptions, check_engine_options
+from ..paths import user_path
 from .fields import Fields
 from .options import ServerOptions, VllmOmniOptions
 
