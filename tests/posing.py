@@ -48,7 +48,7 @@ def posing_as(kind, **members):
 
 
 def posing_as_gpu(gpu):
-    properties = SimpleNamespace(name="A card", total_memory=2**36)
+    properties = SimpleNamespace(name="A card", total_memory=2**36, multi_processor_count=132)
     if gpu.kind is Cuda:
         properties.major, properties.minor = divmod(gpu.architecture, 10)
     else:  # AMD's report a capability too, and it looks like Hopper's

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from omni_kernels import HeadNorm, quantize
+from omni_kernels.quantize import width_after
 from omni_models.context import Context
 from omni_models.tokens.decoder import Sampling
 
@@ -84,23 +85,21 @@ class Cases:
         moved = (5 * rows + 4 * width) * width
         return Case("linear_gelu", _label(rows, 4 * width, width), moved, 8 * rows * width**2, arguments)
 
-    def quantize(self, rows: int, width: int, activation: str) -> Case:
-        read = width * (1 + (activation == "swiglu"))
-
+    def quantize(self, rows: int, width: int, gelu: bool = False) -> Case:
         def arguments() -> Arguments:
-            return (self.new(rows, read),), {"activation": activation}
+            return (self.new(rows, width),), {"activation": "gelu" if gelu else None}
 
-        label = _label(rows, read, form=activation)
-        return Case("quantize", label, rows * (read + width / 2), 9 * rows * width, arguments)
+        label = _label(rows, width, form="gelu" * gelu)
+        return Case("quantize", label, 1.5 * rows * width, (3 + 6 * gelu) * rows * width, arguments)
 
-    def fp8_linear(self, rows: int, outputs: int, inputs: int) -> Case:
+    def fp8_linear(self, rows: int, outputs: int, inputs: int, activation: str) -> Case:
         def arguments() -> Arguments:
-            return (*quantize(self.new(rows, inputs)), *quantize(self.new(outputs, inputs) / 50)), {}
+            operands = *quantize(self.new(rows, inputs)), *quantize(self.new(outputs, inputs) / 50)
+            return (*operands, self.new(outputs).bfloat16()), {"activation": activation}
 
-        moved = (rows + outputs) * inputs / 2 + rows * outputs
-        return Case(
-            "fp8_linear", _label(rows, outputs, inputs), moved, 2 * rows * outputs * inputs, arguments
-        )
+        label = _label(rows, outputs, inputs, form=activation)
+        moved = (rows + outputs) * inputs / 2 + rows * width_after(activation, outputs)
+        return Case("fp8_linear", label, moved, 2 * rows * outputs * inputs, arguments)
 
     def qk_norm_rope(self, step: GuidedStep, weighted: bool, halves: bool) -> Case:
         rows, (heads, kv_heads, dim) = step.image_rows, step.heads

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omni_kernels._launch import without_triton
+from omni_kernels.quantize import ACTIVATIONS
 from omni_kernels.samples import Sample
 from omni_platforms import Platform
 
@@ -23,10 +25,16 @@ def _decode_attention(q: Tensor, cache: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q[:, :, None], k, v, enable_gqa=True)[:, :, 0]
 
 
+def _then_activation(product: Callable[..., Tensor], *operands: Tensor, activation: str) -> Tensor:
+    return ACTIVATIONS[activation](product(*operands))
+
+
 def in_torch(sample: Sample, compiled: bool) -> Call:
     function, arguments = sample.reference, sample.arguments
     if sample.op == "decode_attention":  # its reference waits for the lengths; this one is told them
         function, arguments = _decode_attention, arguments[:2]
+    if sample.op == "fp8_linear":  # its reference multiplies in float32
+        function = partial(_then_activation, without_triton(sample.op, function, arguments[0]))
     if compiled:
         function = torch.compile(function, fullgraph=True, dynamic=False)
     return partial(function, *arguments, **sample.options)

@@ -64,6 +64,23 @@ def start_next_kernel(OVERLAP: tl.constexpr) -> None:
         tl.extra.cuda.gdc_launch_dependents()
 
 
+@jit
+def prefetch(pointers: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Into the cache, 128 bytes at each. Safe before `await_inputs`: later writes go there too."""
+    if OVERLAP:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@jit
+def tanh(x: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    """For the platforms that have `fp8_tiles`: one instruction, good to 11 bits."""
+    if WIDE:
+        x = 2 * tl.sigmoid(2 * x) - 1
+    else:
+        x = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    return x
+
+
 def on_device_of(x: Tensor) -> AbstractContextManager[object]:
     """Triton launches on the current device, wherever the tensors are."""
     return platform_of(x.device).activated()
@@ -76,6 +93,14 @@ def next_power_of_2(n: int) -> int:
 def dense_rows(x: MaybeTensor) -> MaybeTensor:
     """Kernels take any stride but the last."""
     return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Bulk loads need a dense last axis that always starts on a 16-byte boundary."""
+    *outer, last = x.stride()
+    if last == 1 and x.data_ptr() % 16 == 0 and all(n and n * x.element_size() % 16 == 0 for n in outer):
+        return x
+    return x.new_empty(x.shape).copy_(x)
 
 
 def multiplies_wide(x: Tensor) -> bool:

@@ -21,6 +21,7 @@ from ._launch import (
     next_power_of_2,
     on_device_of,
     overlapping,
+    prefetch,
     product,
     runs_triton,
     start_next_kernel,
@@ -90,19 +91,28 @@ def _fused_linear_kernel(
     WARPS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
+    EARLY_TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
     rows, tile = tl.arange(0, ROWS)[:, None], tl.program_id(0)
     lines = tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     wanted = lines < OUTPUTS * (1 + GATED)
     if GATED:  # each gate beside its own up
         lines = lines % 2 * OUTPUTS + lines // 2
+    weight_ptr += tl.where(wanted, lines, 0)[:, None].to(tl.int64) * INPUTS
+    if tile < EARLY_TILES:  # memory would be idle while they wait. More than 1 KiB a line is slower
+        starts = tl.arange(0, 8) * (1024 // weight_ptr.dtype.element_ty.primitive_bitwidth)
+        prefetch(weight_ptr + tl.minimum(starts, INPUTS - 1), OVERLAP)
+    await_inputs(OVERLAP)
+    scales, bias = 1.0, 0.0  # read first, so that nothing waits for them at the end
+    if weight_scales_ptr is not None:
+        scales = tl.load(weight_scales_ptr + lines, wanted, other=0.0)[None, :]
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + lines, wanted, other=0.0).to(tl.float32)[None, :]
 
     # Each warp sums its own part of the inputs. By lines alone, too few would have work.
     span = tl.arange(0, WARPS)[:, None, None] * (BLOCK_IN // WARPS) + tl.arange(0, BLOCK_IN // WARPS)
     total = tl.zeros([WARPS, BLOCK_OUT, ROWS], tl.float32)
-    weight_ptr += lines[:, None].to(tl.int64) * INPUTS
     for start in tl.range(0, INPUTS, BLOCK_IN):
         columns = start + span
         weight = tl.load(weight_ptr + columns, wanted[:, None] & (columns < INPUTS), other=0)
@@ -113,11 +123,7 @@ def _fused_linear_kernel(
         total = product(weight, x.permute(0, 2, 1), total, WIDE)  # the weights take the units' long side
 
     start_next_kernel(OVERLAP)  # no sooner: while it waited, it would hold shared memory
-    total = tl.sum(total, 0).T
-    if weight_scales_ptr is not None:
-        total *= tl.load(weight_scales_ptr + lines, wanted, other=0.0)[None, :]
-    if bias_ptr is not None:
-        total += tl.load(bias_ptr + lines, wanted, other=0.0).to(tl.float32)[None, :]
+    total = tl.sum(total, 0).T * scales + bias
     if GATED:
         gate, up = tl.split(total.reshape(ROWS, BLOCK_OUT // 2, 2))
         total = gate * tl.sigmoid(gate) * up
@@ -177,6 +183,7 @@ def fused_linear(
             WARPS=tiles.warps,
             BLOCK_OUT=tiles.rows,
             BLOCK_IN=tiles.columns,
+            EARLY_TILES=3 * platform.cores,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             **overlapping(x),

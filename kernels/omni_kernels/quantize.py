@@ -27,6 +27,17 @@ def reference(
     return (wide / scales[:, None]).to(dtype), scales
 
 
+def check_activation(activation: str | None, width: int) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}, expected 'gelu', 'swiglu' or None")
+    if activation == "swiglu" and width % 2:
+        raise ValueError(f"swiglu's input is {width} wide, expected an even width")
+
+
+def width_after(activation: str | None, width: int) -> int:
+    return width // 2 if activation == "swiglu" else width
+
+
 def is_fp8(x: Tensor) -> bool:
     return x.is_floating_point() and x.element_size() == 1
 
@@ -93,7 +104,7 @@ def _quantize_kernel(
 def _new_results(
     x: Tensor, rows: Tensor | None = None, *, activation: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    return new_fp8(x, (x if rows is None else rows).shape[0], x.shape[1] // (1 + (activation == "swiglu")))
+    return new_fp8(x, (x if rows is None else rows).shape[0], width_after(activation, x.shape[1]))
 
 
 @custom_op(_new_results)
@@ -105,12 +116,9 @@ def quantize(
     Each row's largest magnitude becomes the type's largest. With `rows` it is `x[rows]`, and with
     `activation`, "gelu" (the tanh form) or "swiglu", that of it. Computes in float32 and rounds once.
     """
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}, expected 'gelu', 'swiglu' or None")
     expect("x", x, (None, None), x)
     expect("rows", rows, (None,), x, INDICES)
-    if activation == "swiglu":
-        expect("x", x, (None, x.shape[1] // 2 * 2), x)
+    check_activation(activation, x.shape[1])
     if not (writes_fp8(x) and len(x)):
         return reference(x, rows, activation=activation)
 

@@ -12,7 +12,7 @@ from omni_platforms import platform_of
 
 from .attention import Sequences
 from .qk_norm_rope import HeadNorm
-from .quantize import is_fp8
+from .quantize import ACTIVATIONS, is_fp8
 
 HEAD_DIM = 128
 ROWS = 19
@@ -94,7 +94,9 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
         quantised = x[:rows], values, bias, weight, None, None, scales
         yield Sample("fused_linear", f"{rows} row(s), FP8 weights", quantised, {})
     if dtype == torch.bfloat16:
-        yield Sample("fp8_linear", "", (values[:ROWS], 16 * scales[:ROWS], values, scales, bias), {})
+        for activation in ACTIVATIONS:
+            operands = values[:ROWS], 16 * scales[:ROWS], values, scales, bias
+            yield Sample("fp8_linear", activation or "", operands, {"activation": activation})
 
     kv_heads, turns = heads // 4, 10 * new(ROWS, HEAD_DIM // 2).float()
     rotated = (

@@ -104,6 +104,11 @@ class Platform(ABC):
         return 32
 
     @property
+    def cores(self) -> int:
+        """Over which a kernel's programs are spread."""
+        return 1
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether a kernel can be launched while the one before it finishes."""
         return False
@@ -120,6 +125,10 @@ class Platform(ABC):
     def matvec_tiles(self, dtype: torch.dtype) -> Tiles:
         """Of the weights. They must not depend on the batch, or a row's rounding would."""
         return Tiles(rows=64, columns=128, warps=4, stages=1)
+
+    def fp8_tiles(self) -> Tiles | None:
+        """Rows by outputs. None where an FP8 product and its activation are not known to gain by joining."""
+        return None
 
     @abstractmethod
     def attention_preference(self) -> tuple[str, ...]:

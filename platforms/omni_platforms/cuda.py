@@ -64,6 +64,9 @@ class Cuda(Gpu):
         columns = 1024 // max(dtype.itemsize, 2)
         return Tiles(rows=16, columns=columns, warps=4, stages=4 if dtype.itemsize == 1 else 3)
 
+    def fp8_tiles(self) -> Tiles | None:
+        return Tiles(rows=128, columns=256, warps=8, stages=4) if self._properties.major == HOPPER else None
+
     def attention_preference(self) -> tuple[str, ...]:
         if self._properties.major < AMPERE:
             return ("triton", "sdpa")

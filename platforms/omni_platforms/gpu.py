@@ -57,6 +57,10 @@ class Gpu(Accelerator):
     def _has_triton(self) -> bool:
         return find_spec("triton") is not None
 
+    @property
+    def cores(self) -> int:
+        return self._properties.multi_processor_count
+
     def why_no_triton(self) -> str | None:
         return None if self._has_triton else "triton is not installed"
 

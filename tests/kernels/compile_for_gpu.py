@@ -15,7 +15,6 @@ from omni_platforms.cuda import Cuda
 from posing import GPUS, posing_as_gpu
 
 TILED_BY_DTYPE = ("attention", "decode_attention", "fused_linear")
-IN_LIBRARIES = ("linear_gelu", "fp8_linear")
 
 
 class OnGpu(torch.Tensor):
@@ -40,7 +39,7 @@ def compile_only(kernel, *arguments, warmup, launch=JITFunction.run, **options):
 
 JITFunction.run = compile_only
 wide = {(x.op, "FP8" in x.form): x for x in samples(torch.float32) if x.op in TILED_BY_DTYPE}
-calls = [sample for sample in samples(torch.bfloat16) if sample.op not in IN_LIBRARIES] + [*wide.values()]
+calls = [*samples(torch.bfloat16), *wide.values()]
 for name in sys.argv[1:]:
     with posing_as_gpu(gpu := GPUS[name]) as platform:
         target = GPUTarget("cuda" if gpu.kind is Cuda else "hip", gpu.architecture, platform.lanes)
@@ -52,6 +51,9 @@ for name in sys.argv[1:]:
             )
         )
         for sample in calls:
+            in_library = sample.op == "fp8_linear" and not (sample.form and platform.fp8_tiles())
+            if in_library or sample.op == "linear_gelu":
+                continue
             options = {"backend": "triton"} if sample.op == "attention" else {}
             *_, arguments, own = sample.to(platform.device).map(lambda x: x.as_subclass(OnGpu))
             sample.function(*arguments, **own, **options)

@@ -12,7 +12,12 @@ import omni_kernels
 from posing import GPUS
 
 ATTENTION = "tiled._attention_kernel"
-MULTIPLYING = {ATTENTION, "fused_linear._fused_linear_kernel", "decode_attention._decode_split_kernel"}
+MULTIPLYING = {
+    ATTENTION,
+    "fused_linear._fused_linear_kernel",
+    "decode_attention._decode_split_kernel",
+    "fp8_linear._fp8_linear_kernel",
+}
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +35,7 @@ def test_every_kernel_compiles_and_fits(compiled, name):
     sources = Path(omni_kernels.__file__).parent.rglob("*.py")
     with_kernels = {source.stem for source in sources if "kernel[" in source.read_text()}
     with_kernels -= {"quantize"} if name == "sm_80" else set()  # it has no FP8 type
+    with_kernels -= set() if name == "sm_90" else {"fp8_linear"}
     assert {kernel["kernel"].partition(".")[0] for kernel in kernels} == with_kernels
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * gpu.shared_kib and kernel["threads"] <= 1024, kernel

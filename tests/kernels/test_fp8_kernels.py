@@ -1,15 +1,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from triton.runtime import interpreter
 
 import omni_kernels
 from omni_kernels import fp8_linear, fused_linear, quantize
-from omni_platforms import platform_of
+from omni_platforms import Tiles, platform_of
+from omni_platforms.cpu import Cpu
 from omni_rt.selftest import relative_error
-from tensor_strategies import assert_rounding_apart, makers
+from tensor_strategies import Maker, assert_rounding_apart, makers
 
 fewer = settings(max_examples=settings().max_examples // 2)
 
@@ -17,6 +18,8 @@ fewer = settings(max_examples=settings().max_examples // 2)
 @pytest.fixture
 def device(triton_device, monkeypatch):
     monkeypatch.setattr(type(platform_of(triton_device)), "has_fp8", True)
+    monkeypatch.setattr(Cpu, "fp8_tiles", lambda self: Tiles(rows=16, columns=128, warps=4, stages=1))
+    monkeypatch.setattr(Cpu, "cores", 3)
     convert = interpreter._convert_float
 
     def as_hardware_does(x, source, target, rounding):  # the interpreter drops a carry into the exponent
@@ -107,6 +110,39 @@ def test_the_product_survives_outlier_channels(triton_device, rows, outputs, inp
     got = fp8_linear(x, scales, weight, weight_scales, bias)
     assert got.shape == exact.shape and not relative_error(got, exact) > torch.finfo(torch.bfloat16).eps
     assert got.isfinite().all()
+
+
+@fewer
+@given(
+    makers([torch.bfloat16]),
+    st.sampled_from([0, 1, 37, 140]),
+    st.sampled_from([16, 48, 272]),
+    st.sampled_from([16, 24, 144]),
+    st.sampled_from(["gelu", "swiglu"]),
+    st.booleans(),
+)
+@example(Maker(0, torch.bfloat16, "dense", "none"), 300, 2064, 16, "gelu", True)  # two bands of tiles
+def test_an_activation_in_the_products_epilogue(device, make, rows, outputs, inputs, activation, biased):
+    platform = platform_of(device)
+    if (tiles := platform.fp8_tiles()) is None:
+        pytest.skip("this GPU leaves the activation to a kernel of its own")
+    rows *= tiles.rows // 16
+
+    def whole_numbers(*shape):  # their sums are exact even in fast accumulation
+        x = make(device, *shape)
+        around = x.new_full([x.untyped_storage().size() // 2], torch.nan).to(platform.fp8_dtype)
+        return around.as_strided(shape, x.stride(), x.storage_offset()).copy_(x.round())
+
+    x, weight = whole_numbers(rows, inputs), whole_numbers(outputs, inputs)
+    scales, weight_scales = make(device, rows, wild=True).float().abs(), make(device, outputs).float().abs()
+    bias = make(device, outputs) if biased else None
+    got = fp8_linear(x, scales, weight, weight_scales, bias, activation=activation)
+
+    product = x.double() @ weight.double().T * scales[:, None] * weight_scales + (bias if biased else 0)
+    gate, up = product.chunk(2, dim=1) if activation == "swiglu" else (product, 1)
+    exact = F.silu(gate) * up if activation == "swiglu" else F.gelu(gate, approximate="tanh")
+    rounding = torch.finfo(torch.bfloat16).eps * exact.abs() + 2**-11 * (gate * up).abs()  # tanh has 11 bits
+    assert got.shape == exact.shape and ((got - exact).abs() <= rounding + 1e-5).all()
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -8,7 +8,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import omni_kernels
-from omni_kernels import Sequences, attention, decode_attention, fused_linear, modulated_norm, qk_norm_rope
+from omni_kernels import (
+    Sequences,
+    attention,
+    decode_attention,
+    fp8_linear,
+    fused_linear,
+    modulated_norm,
+    qk_norm_rope,
+    quantize,
+)
 from omni_kernels.samples import samples
 from omni_platforms import platform_of
 from omni_rt.selftest import checks
@@ -103,6 +112,8 @@ def test_each_wrong_tensor_is_refused(sample, spoil):
         (lambda z: decode_attention(z(1, 3, 8), z(5, 2, 2, 8), *z(2, 1).int()), "heads that divide"),
         (lambda z: attention(*z(3, 5, 1, 8), Sequences.of([3, 3], "cpu")), r"expected \[6, any, any\]"),
         (lambda z: fused_linear(z(1, 8), weight=z(4, 8, requires_grad=True)), "has no gradient"),
+        (lambda z: quantize(z(1, 8), activation="relu"), "activation is 'relu'"),
+        (lambda z: fp8_linear(*quantize(z(1, 8)), *quantize(z(3, 8)), activation="swiglu"), "is 3 wide"),
         (lambda z: Sequences.of([7, -2], "cpu"), "cannot be -2 rows long"),
     ],
 )
@@ -151,7 +162,8 @@ BY_ROW = {
     "copy_rows": _copy,
     "decode_attention": _decode,
     "fused_linear": lambda x, new: fused_linear(new(1, 4096), x)[1][0],
-    "quantize": lambda x, new: omni_kernels.quantize(x, activation="gelu")[0].view(torch.uint8),
+    "fp8_linear": lambda x, new: fp8_linear(*quantize(x), *quantize(new(4096, 4096)), activation="gelu"),
+    "quantize": lambda x, new: quantize(x, activation="gelu")[0].view(torch.uint8),
     "modulated_norm": lambda x, new: modulated_norm(x, new(4096), new(4096), x, new(4096)),
     "qk_norm_rope": _rope,
     "residual_norm": lambda x, new: omni_kernels.residual_norm(x, new(4096), x),

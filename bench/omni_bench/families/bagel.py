@@ -55,7 +55,8 @@ class BagelFamily(Family):
             yield cases.swiglu(step.image_rows, mlp_width)
             yield cases.copy_rows(step)
         yield cases.residual_norm(steps[0].image_rows, steps[0].width, fp8=True)
-        yield cases.quantize(steps[0].image_rows, mlp_width, "swiglu")
+        yield cases.quantize(steps[0].image_rows, mlp_width)
+        yield cases.fp8_linear(steps[0].image_rows, 2 * mlp_width, steps[0].width, "swiglu")
         yield from cases.decoding(self.model.tokenizer.tokens)
 
     def arguments(self, denoiser: Any, grid: Grid, sigma: float) -> tuple[Any, ...]:

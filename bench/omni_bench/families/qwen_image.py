@@ -78,8 +78,8 @@ class QwenFamily(DiffusersFamily):
         rows, width = steps[0].image_rows, steps[0].width
         yield cases.rms_norm(PROMPT_ROWS, self.config.joint_attention_dim, silu=False)
         yield cases.modulated_norm(rows, width, fp8=True)
-        yield cases.quantize(rows, 4 * width, "gelu")
-        yield cases.fp8_linear(rows, 3 * width, width)
+        yield cases.quantize(rows, 4 * width, gelu=True)
+        yield cases.fp8_linear(rows, 4 * width, width, "gelu")
 
     def _inputs(self, grid: Grid, context: Context) -> tuple[list[Tensor], list[Grid], list[Tensor]]:
         """Patches and grids, with a small source's if the model edits, and the encoded prompts."""

@@ -11,6 +11,7 @@ from omni_platforms import PLATFORMS, platform_of
 
 from .._checks import expect
 from .._custom_op import custom_op, like_first
+from .._launch import aligned
 from . import tiled
 from .dense import Native, Sdpa
 from .flash import Flash
@@ -80,14 +81,6 @@ def choose_backend(name: str | None, device: torch.device, dtype: torch.dtype, h
     raise ValueError(f"attention backend {name!r} cannot run on {device}: {told}")
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """Bulk loads need dense heads that start on 16-byte boundaries."""
-    row, head, channel = x.stride()
-    if channel == 1 and row and head and (x.data_ptr() | (row | head) * x.element_size()) % 16 == 0:
-        return x
-    return x.new_empty(x.shape).copy_(x)
-
-
 def attention(
     q: Tensor,
     k: Tensor,
@@ -137,4 +130,4 @@ def _attention(
         return q.new_zeros(q.shape)
     queries = Sequences(q_offsets.contiguous(), q_longest, q_rows)
     keys = Sequences(k_offsets.contiguous(), k_longest, k_rows)
-    return chosen.run(*map(_aligned, (q, k, v)), queries, keys, causal, scale or q.shape[2] ** -0.5)
+    return chosen.run(*map(aligned, (q, k, v)), queries, keys, causal, scale or q.shape[2] ** -0.5)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from omni_kernels import fp8_linear, fused_linear, linear_gelu, quantize
 from omni_kernels.fp8_linear import multiplies_fp8
 from omni_kernels.fused_linear import MOST_ROWS
+from omni_kernels.quantize import ACTIVATIONS
 from omni_platforms.collectives import Group
 
 from ..checkpoint.loading import Piece, Pieced
@@ -100,12 +101,14 @@ class Linear(Pieced):
             out.addmm_(F.linear(x, self.low_rank.down), self.low_rank.up.T)
         return out
 
-    def forward(self, x: Rows, gelu: bool = False) -> Tensor:
+    def forward(self, x: Rows, activation: str | None = None) -> Tensor:
+        if isinstance(x, Fp8Rows):
+            assert self.weight_scales is not None
+            return fp8_linear(*x, self.weight, self.weight_scales, self.bias, activation=activation)
         plain = self.weight_scales is None and self.low_rank is None
-        if gelu and plain and isinstance(x, Tensor) and self.bias is not None:
+        if activation == "gelu" and plain and isinstance(x, Tensor) and self.bias is not None:
             return linear_gelu(x, self.weight, self.bias)
-        out = self._multiply(x, self.bias)
-        return F.gelu(out, approximate="tanh") if gelu else out
+        return ACTIVATIONS[activation](self._multiply(x, self.bias))
 
 
 class ColumnLinear(Linear):

@@ -76,7 +76,7 @@ class Stream(nn.Module):
         if self.down.wants_fp8(len(residual.x), residual.x.dtype):
             hidden = Fp8Rows(*quantize(self.up(normed), activation="gelu"))
         else:
-            hidden = self.up(normed, gelu=True)
+            hidden = self.up(normed, "gelu")
         return residual.plus(self.down(hidden), mlp_gate)
 
 

@@ -15,9 +15,7 @@ from omni_kernels import (
     decode_attention,
     fused_linear,
     qk_norm_rope,
-    quantize,
     residual_norm_fp8,
-    swiglu,
 )
 
 from ..context import Context, Groups
@@ -89,8 +87,7 @@ class NormedLinear(ColumnLinear):
                 x, self.weight, self.bias, *folded, self.weight_scales, gated=gated, eps=norm.eps
             )
         x, *normed = residual_norm_fp8(x, *folded, eps=norm.eps)
-        out = super().forward(Fp8Rows(*normed))
-        return x, swiglu(out) if gated else out
+        return x, super().forward(Fp8Rows(*normed), "swiglu" if gated else None)
 
 
 class Layer(nn.Module):
@@ -129,9 +126,7 @@ class Layer(nn.Module):
         return Pending(x, self.out(attended), self.out_norm)
 
     def mlp(self, stream: Pending) -> Pending:
-        fp8 = self.down.wants_fp8(len(stream.x), stream.x.dtype)
-        x, hidden = self.gate_up(stream, self.mlp_norm, gated=not fp8)
-        hidden = Fp8Rows(*quantize(hidden, activation="swiglu")) if fp8 else hidden
+        x, hidden = self.gate_up(stream, self.mlp_norm, gated=True)
         return Pending(x, self.down(hidden), self.down_norm)
 
 
