@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-long lint test-gpu test-sanitizer test-faults test-load test-ui test-ray
-.PHONY: bench bench-models bench-kernels bench-serve bench-checks figures
+.PHONY: bench bench-models bench-kernels bench-serve bench-profiles bench-checks figures
 
 demo: $(VENV)/.core
 	$(BIN)/omni-rt generate "a red circle on a blue background" --seed 1 -o demo.png
@@ -61,7 +61,7 @@ PORT := 8000
 served = $(BIN)/omni-rt serve $(1) --load-format dummy --port $(PORT) & trap "kill $$!; wait" EXIT; \
 	$(BENCH) serve --base-url http://127.0.0.1:$(PORT) --wait 600 $(2)
 
-bench: bench-models bench-kernels bench-serve bench-checks
+bench: bench-models bench-kernels bench-serve bench-profiles bench-checks
 	$(MAKE) figures
 
 bench-models: $(VENV)/.flash $(VENV)/.bench
@@ -80,7 +80,15 @@ bench-kernels: $(VENV)/.flash $(VENV)/.bench
 
 bench-serve: $(VENV)/.flash $(VENV)/.serve
 	$(call served,Qwen/Qwen-Image --max-num-seqs 1,--size 1024 --steps 4 --requests 6 --concurrency 1 --concurrency 2 --json $(RESULTS)/serve-qwen.json)
-	$(call served,zai-org/GLM-Image,--size 1024 --requests 8 --concurrency 1 --concurrency 8 --json $(RESULTS)/serve-glm.json)
+	$(call served,zai-org/GLM-Image,--size 1024 --concurrency 1 --requests 2 --concurrency 8 --requests 8 --json $(RESULTS)/serve-glm.json)
+
+bench-profiles: $(VENV)/.flash $(VENV)/.bench
+	$(BENCH) profile $(QWEN) --steps 8 --json $(RESULTS)/profile-qwen.json
+	$(BENCH) profile $(QWEN) --steps 8 --quantization fp8-all --json $(RESULTS)/profile-qwen-fp8-all.json
+	$(BENCH) profile $(GLM) --steps 8 --json $(RESULTS)/profile-glm.json
+	$(BENCH) profile $(GLM) --steps 8 --quantization fp8-all --json $(RESULTS)/profile-glm-fp8-all.json
+	$(BENCH) profile $(BAGEL) --steps 8 --json $(RESULTS)/profile-bagel.json
+	$(BENCH) profile $(BAGEL) --steps 8 --quantization fp8-all --json $(RESULTS)/profile-bagel-fp8-all.json
 
 bench-checks: $(VENV)/.flash $(VENV)/.bench
 	$(BENCH) quality --json $(RESULTS)/quality.json

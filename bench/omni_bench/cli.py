@@ -275,7 +275,10 @@ def projection_command(
 def serve_command(
     base_url: Annotated[str, typer.Option(help="Of this server, or of vLLM-Omni.")] = "http://127.0.0.1:8000",
     route: Annotated[Literal["images", "chat"], typer.Option()] = "images",
-    requests: Annotated[int, typer.Option(help="Timed requests at each load.", min=1)] = 16,
+    requests: Annotated[
+        list[int] | None,
+        typer.Option(help="Timed requests at a load, 16 by default; give it once, or once for each.", min=1),
+    ] = None,
     concurrency: Annotated[
         list[int] | None, typer.Option(help="Clients that each wait for a reply; may be repeated.", min=1)
     ] = None,
@@ -296,12 +299,15 @@ def serve_command(
     from .serve_client import Client, parse_fields
 
     fields = (_parse_size(size) if size else {}) | ({"num_inference_steps": steps} if steps else {})
-    client = Client(base_url, api_key, route, fields | parse_fields(extra_body), image, wait)
     loads: list[dict[str, Any]] = [
         *({"concurrency": n} for n in concurrency or ([] if rate else [1])),
         *({"rate": r} for r in rate or []),
     ]
-    if not serve.run(client, loads, requests, warm_ups, json or Path("bench-serve.json")):
+    counts = requests if requests and len(requests) > 1 else (requests or [16]) * len(loads)
+    if len(counts) != len(loads):
+        raise RequestError(f"--requests is given {len(counts)} times, for {len(loads)} load(s)")
+    client = Client(base_url, api_key, route, fields | parse_fields(extra_body), image, wait)
+    if not serve.run(client, loads, counts, warm_ups, json or Path("bench-serve.json")):
         raise typer.Exit(1)
 
 

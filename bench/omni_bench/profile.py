@@ -1,6 +1,7 @@
 """Where each stage of one whole request spends the device's time."""
 
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -74,6 +75,7 @@ def run(plan: Plan, request: Request, report: Report) -> None:
     """The request runs twice: once to compile and to count its steps, and then watched."""
     platform = platform_of(plan.devices[0])
     _activity(platform)
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # each has only one cycle
     # On this thread, and not the engine's, since the profiler sees a CPU's ops only there.
     with closing(LocalRunner(plan, platform.device)) as runner:
         stages = [progress.stage for progress in runner.run(request)]

@@ -61,13 +61,13 @@ def _stages(outcomes: Sequence[Outcome], seconds: float) -> Row:
     }
 
 
-def run(client: Client, loads: Sequence[Row], requests: int, warm_ups: int, path: Path) -> bool:
+def run(client: Client, loads: Sequence[Row], counts: Sequence[int], warm_ups: int, path: Path) -> bool:
     report = Report(path, find_platform(None))
-    print(f"sending {warm_ups + requests * len(loads)} requests to {client.model}", flush=True)
+    print(f"sending {warm_ups + sum(counts)} requests to {client.model}", flush=True)
     for seed in range(warm_ups):
         if error := client.send(seed).error:
             raise EngineError(f"a warm-up request failed: {error}")
-    runs = [(load, *_apply(client, load, requests)) for load in loads]
+    runs = [(load, *_apply(client, load, count)) for load, count in zip(loads, counts, strict=True)]
     report.add(f"Serving {client.model}", [load | _throughput(got, took) for load, got, took in runs])
     report.add("Mean stage times", [load | _stages(got, took) for load, got, took in runs])
     errors = Counter(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
-from results import FAMILIES, NAMES, Row, mode, requests, rows, runs, size_label, title
+from results import FAMILIES, NAMES, mode, requests, rows, runs, size_label, title
 
 Cells = dict[str, str]
 TABLES: dict[str, Callable[[], Iterator[Cells]]] = {}
@@ -162,13 +162,9 @@ def quality() -> Iterator[Cells]:
 
 @table
 def ops() -> Iterator[Cells]:
-    shapes: dict[str, list[Row]] = {}
-    for run in runs("kernels*"):  # an op's figures come from the first that has it
-        by_op = groupby(rows(run, "Ops"), lambda row: row["op"])
-        shapes = {op: list(own) for op, own in by_op} | shapes
-    for op, own in sorted(shapes.items()):
-        # fp8_linear is itself torch's product, so it has no peer.
-        peers = {} if op == "fp8_linear" else {k: x for k, x in own[0].items() if isinstance(x, float)}
+    for op, group in groupby(rows("kernels", "Ops"), lambda row: row["op"]):
+        own = list(group)
+        peers = {name: us for name, us in own[0].items() if isinstance(us, float)}
         times = {name: peers.get(name.lower()) for name in ("Eager", "Compiled", "Liger")}
         yield {
             "Op": f"`{op}`",
@@ -178,7 +174,7 @@ def ops() -> Iterator[Cells]:
                 for name, us in {"Ours, µs": own[0]["ours"], **times}.items()
             },
             "Shapes": cell(len(own)),
-            "Against the best": _span([row["vs_best"] for row in own], 2, "x") if peers else "",
+            "Against the best": _span([row["vs_best"] for row in own], 2, "x"),
             "Share of the roof": _span([row["percent_of_roof"] for row in own], 0, "%"),
         }
 

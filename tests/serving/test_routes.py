@@ -356,7 +356,7 @@ def test_a_client_that_leaves_cancels_its_work(server, stream):
     assert server.unfinished() == 0
 
 
-def test_the_benchmark_and_the_metrics_agree(server, monkeypatch, tmp_path):
+def test_the_benchmark_and_the_metrics_agree(server, monkeypatch, tmp_path, capsys):
     def run(*flags):
         common = ["serve", "--base-url", server.url, "--api-key", KEY, "--json", tmp_path / "out.json"]
         monkeypatch.setattr(sys, "argv", ["bench", *map(str, [*common, "--requests", 3, *flags])])
@@ -371,8 +371,10 @@ def test_the_benchmark_and_the_metrics_agree(server, monkeypatch, tmp_path):
     assert code == 0 and [row["succeeded"] for row in loads] == [3, 3]
     assert loads[0]["pictures/s"] == pytest.approx(2 * loads[0]["requests/s"])
     assert 0 < stages[0]["denoise s"] < loads[0]["mean s"] <= loads[0]["p99 s"]
-    code, loads, _, failures = run("--size", 9000, "--warm-ups", 0)
-    assert (code, loads[0]["failed"]) == (1, 3) and failures[0]["error"].startswith("400")
+    two_loads = "--concurrency", 1, "--concurrency", 2
+    code, loads, _, failures = run("--size", 9000, "--warm-ups", 0, *two_loads, "--requests", 5)
+    assert (code, [row["failed"] for row in loads]) == (1, [3, 5]) and failures[0]["error"].startswith("400")
+    assert run("--requests", 5)[0] and "--requests is given 2 times, for 1" in capsys.readouterr().err
 
 
 def test_last_a_second_signal_waits_for_nobody(server):
