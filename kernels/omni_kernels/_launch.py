@@ -43,7 +43,7 @@ def warps_of(threads: int, x: Tensor) -> int:
 
 
 def overlapping(x: Tensor) -> dict[str, bool]:
-    """Launch options for a kernel that calls `await_inputs` before it touches memory."""
+    """Launch options for a kernel that calls `await_inputs` before it loads or stores."""
     return (
         {"OVERLAP": True, "launch_pdl": True}
         if platform_of(x.device).overlaps_launches

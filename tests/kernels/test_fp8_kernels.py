@@ -7,6 +7,7 @@ from triton.runtime import interpreter
 
 import omni_kernels
 from omni_kernels import fp8_linear, fused_linear, quantize
+from omni_kernels.fp8_linear import reference
 from omni_platforms import Tiles, platform_of
 from omni_platforms.cpu import Cpu
 from omni_rt.selftest import relative_error
@@ -143,6 +144,15 @@ def test_an_activation_in_the_products_epilogue(device, make, rows, outputs, inp
     exact = F.silu(gate) * up if activation == "swiglu" else F.gelu(gate, approximate="tanh")
     rounding = torch.finfo(torch.bfloat16).eps * exact.abs() + 2**-11 * (gate * up).abs()  # tanh has 11 bits
     assert got.shape == exact.shape and ((got - exact).abs() <= rounding + 1e-5).all()
+
+
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+def test_an_activation_after_the_librarys_product(device, activation, monkeypatch):
+    monkeypatch.setattr(type(platform_of(device)), "fp8_tiles", lambda self: None)
+    torch.manual_seed(0)
+    operands = *quantize(torch.randn(37, 64, device=device)), *quantize(torch.randn(48, 64, device=device))
+    got, expected = (function(*operands, activation=activation) for function in (fp8_linear, reference))
+    assert relative_error(got, expected) < torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -57,12 +57,12 @@ def test_every_family_stays_near_its_exact_picture(family, device, monkeypatch):
     options = {"device": device.split()[0], "dtype": "float32" if device == "cpu" else "bfloat16"}
     monkeypatch.setattr(Cpu, "has_fp8", device != "cpu")
     monkeypatch.setattr("omni_models.tokens.decoder.sample", lambda logits, *_: logits[:, 0].long() * 0 + 7)
-    exact, lossy = (
+    exact, *lossy = (
         omni_rt.generate(model=model, quantization=mode, **options, **request).images[0]
-        for mode in (None, "fp8-all")
+        for mode in (None, "fp8", "fp8-all")
     )
     omni_rt.close()
-    assert 22 < psnr(level_differences(lossy, exact)) < 70
+    assert all(22 < psnr(level_differences(each, exact)) < 70 for each in lossy)
 
 
 def test_ranks_quantise_their_own_slices(tiny):

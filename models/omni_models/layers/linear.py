@@ -103,7 +103,7 @@ class Linear(Pieced):
 
     def forward(self, x: Rows, activation: str | None = None) -> Tensor:
         if isinstance(x, Fp8Rows):
-            assert self.weight_scales is not None
+            assert self.weight_scales is not None and self.low_rank is None
             return fp8_linear(*x, self.weight, self.weight_scales, self.bias, activation=activation)
         plain = self.weight_scales is None and self.low_rank is None
         if activation == "gelu" and plain and isinstance(x, Tensor) and self.bias is not None:

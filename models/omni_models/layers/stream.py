@@ -73,7 +73,7 @@ class Stream(nn.Module):
     def after_attention(self, residual: Residual, attended: Rows, modulation: Tensor) -> Residual:
         attention_gate, shift, scale, mlp_gate = modulation[2:]
         residual, normed = residual.plus(self._project(attended), attention_gate).norm(shift, scale, self.up)
-        if self.down.wants_fp8(len(residual.x), residual.x.dtype):
+        if self.down.wants_fp8(len(residual.x), residual.x.dtype):  # here GELU costs nothing more
             hidden = Fp8Rows(*quantize(self.up(normed), activation="gelu"))
         else:
             hidden = self.up(normed, "gelu")

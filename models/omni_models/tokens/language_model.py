@@ -15,6 +15,7 @@ from omni_kernels import (
     decode_attention,
     fused_linear,
     qk_norm_rope,
+    quantize,
     residual_norm_fp8,
 )
 
@@ -96,7 +97,7 @@ class Layer(nn.Module):
         super().__init__()
         width, mlp_width, dim = config.width, config.mlp_width, config.head_dim
         q_width, kv_width = config.heads * dim, config.kv_heads * dim
-        group, fp8 = context.groups.tensor, context.fp8()
+        self.platform, group, fp8 = context.platform, context.groups.tensor, context.fp8()
         usual: dict[str, Any] = {"group": group, "bias": False, "decodes": True}
         self.attention_norm = RMSNorm(width, config.eps)
         self.qkv = NormedLinear(
@@ -126,7 +127,10 @@ class Layer(nn.Module):
         return Pending(x, self.out(attended), self.out_norm)
 
     def mlp(self, stream: Pending) -> Pending:
-        x, hidden = self.gate_up(stream, self.mlp_norm, gated=True)
+        # SwiGLU halves the rows, so it is best in the product before it, and next best in the quantising.
+        late = self.down.wants_fp8(len(stream.x), stream.x.dtype) and self.platform.fp8_tiles() is None
+        x, hidden = self.gate_up(stream, self.mlp_norm, gated=not late)
+        hidden = Fp8Rows(*quantize(hidden, activation="swiglu")) if late else hidden
         return Pending(x, self.down(hidden), self.down_norm)
 
 
