@@ -15,13 +15,13 @@ import omni_rt
 from omni_models.errors import RequestError
 
 from .report import Report, Row
-from .requests import SHORT_STEPS, time_request
+from .requests import FIRST_STEPS, SHORT_STEPS, time_request
 from .workload import PROMPT_DIGITS, GuidedStep, guided_request
 
 LORA_RANK = 64
 
 
-class _Warm(Exception):
+class _Shown(Exception):
     pass
 
 
@@ -31,15 +31,14 @@ def parse_mode(text: str) -> dict[str, Any]:
     return {"quantization": found[1], "memory_limit_gib": found[2] and float(found[2])}
 
 
-def _warm_up(request: dict[str, Any]) -> None:
-    """The start of the very request, so that its schedule has been seen, and a decode."""
+def _show_schedule(request: dict[str, Any]) -> None:
+    """The start of the very request. It matters where the modulation's weights are streamed."""
 
     def stop(progress: omni_rt.Progress) -> None:
         if progress.stage == "denoise":
-            progress.preview()
-            raise _Warm
+            raise _Shown
 
-    with suppress(_Warm):
+    with suppress(_Shown):
         omni_rt.generate(**request, on_progress=stop)
 
 
@@ -92,7 +91,9 @@ def time_modes(
     rows = []
     for mode in modes:
         request = options | mode | guided_request(step, steps)
-        _warm_up(request)
+        time_request(options | mode, step, FIRST_STEPS, PROMPT_DIGITS)
+        if mode["memory_limit_gib"] is not None:
+            _show_schedule(request)
         row = mode | time_request(options | mode, step, steps, PROMPT_DIGITS + 1)
         row["step_ms"] = 1e3 * row["denoise_s"] / steps
         if peer_ms is not None:

@@ -11,6 +11,16 @@ TABLES: dict[str, Callable[[], Iterator[Cells]]] = {}
 BESIDE_DIFFUSERS = ("qwen", "qwen-edit", "glm", "glm-edit")
 BAGELS = ("bagel", "bagel-512", "bagel-edit")
 
+KINDS_OF_KERNEL = {
+    "Matrix products": "nvjet|_linear_kernel",
+    "Attention": "flash|_decode_",
+    "Norms": "(modulated|residual)_norm",
+    "QK norm and rotation": "qk_norm",
+    "Activations and quantising": "_quantize|_swiglu",
+    "Other kernels": "^(?!between)",
+    "Idle": "between kernels",
+}
+
 
 def table(cells: Callable[[], Iterator[Cells]]) -> Callable[[], Iterator[Cells]]:
     TABLES[cells.__name__] = cells
@@ -246,3 +256,18 @@ def projection() -> Iterator[Cells]:
                 "Projected, ms": cell(row["projected_ms"]),
                 "Speed-up": cell(row["projected_speedup"], 2, "x"),
             }
+
+
+@table
+def profiles() -> Iterator[Cells]:
+    for run in runs("profile-*"):
+        _, family, *quantization = run.split("-", 2)
+        for stage in ("prior", "denoise") if family == "glm" else ("denoise",):
+            shares = dict.fromkeys(KINDS_OF_KERNEL, 0.0)
+            for row in rows(run, stage):
+                kind = next(
+                    kind for kind, names in KINDS_OF_KERNEL.items() if re.search(names, row["kernel"])
+                )
+                shares[kind] += row["percent"]
+            what = ", ".join([FAMILIES[family], *(f"`{name}`" for name in quantization), stage])
+            yield {"Percent of": what} | {kind: cell(share or None, 1) for kind, share in shares.items()}

@@ -8,11 +8,12 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from bagel_cases import CHECKPOINT
-from omni_bench import cli, profile, quality
+from omni_bench import cli, modes, profile, quality
 from omni_bench.families import family_of
 from omni_bench.families.qwen_image import QwenFamily
 from omni_bench.workload import noise_pictures
 from omni_kernels.samples import samples
+from omni_models.bagel.transformer import Transformer
 from omni_models.registry import open_model
 
 
@@ -142,6 +143,20 @@ def test_modes(bench):
     assert free["quantization"] == "fp8-all"
     assert (limited["quantization"], limited["memory_limit_gib"]) == (None, 1.5)
     assert 0 < free["skipped_step_ms"] < free["step_ms"] and free["lora_request_s"] > 0 < limited["large_GiB"]
+
+
+def test_a_mode_is_timed_only_after_both_kinds_of_bagels_steps_have_compiled(bench, monkeypatch):
+    forward, time_request, seen, before = Transformer.forward, modes.time_request, set(), []
+
+    def watched(self, latents, conditioning, *others, **options):
+        seen.add((self.context.quantization, conditioning.packing.branches))
+        return forward(self, latents, conditioning, *others, **options)
+
+    monkeypatch.setattr(Transformer, "forward", watched)
+    monkeypatch.setattr(modes, "time_request", lambda *given: before.append({*seen}) or time_request(*given))
+    quick = ("--size", 32, "--steps", 8, "--repeats", 1, "--peer-steps", 0, "--no-new-shapes")
+    bench("model", *quick, "--mode", "fp8", model=CHECKPOINT)
+    assert {("fp8", 1), ("fp8", 2)} <= before[-1]
 
 
 def test_quality_on_the_demo(bench, tmp_path, monkeypatch):
