@@ -57,9 +57,9 @@ FP8 := --repeats 1 --mode fp8 --mode fp8-all --mode fp8@22
 ALONE := --repeats 1 --peer-steps 0 --no-new-shapes
 OTHERS := --also zai-org/GLM-Image --also ByteDance-Seed/BAGEL-7B-MoT
 PORT := 8000
-# Start a server with the first argument, load it with the second, and stop it.
-served = $(BIN)/omni-rt serve $(1) --load-format dummy --port $(PORT) & trap "kill $$!; wait" EXIT; \
-	$(BENCH) serve --base-url http://127.0.0.1:$(PORT) --wait 600 $(2)
+LOAD := $(BENCH) serve --base-url http://127.0.0.1:$(PORT) --wait 600 --size 1024
+# Starts a server, which stops with the recipe's line.
+serving = $(BIN)/omni-rt serve $(1) --load-format dummy --port $(PORT) & trap "kill $$!; wait" EXIT
 
 bench: bench-models bench-kernels bench-serve bench-profiles bench-checks
 	$(MAKE) figures
@@ -78,9 +78,13 @@ bench-kernels: $(VENV)/.flash $(VENV)/.bench
 	$(BENCH) kernels $(QWEN) $(SIZES) $(OTHERS) --json $(RESULTS)/kernels.json
 	$(BENCH) roofline $(RESULTS)/kernels.json $(RESULTS)/roofline.webp
 
+# With one step, a prior hardly waits for others' denoising, so its time is what eight together cost.
 bench-serve: $(VENV)/.flash $(VENV)/.serve
-	$(call served,Qwen/Qwen-Image --max-num-seqs 1,--size 1024 --steps 4 --requests 6 --concurrency 1 --concurrency 2 --json $(RESULTS)/serve-qwen.json)
-	$(call served,zai-org/GLM-Image,--size 1024 --concurrency 1 --requests 2 --concurrency 8 --requests 8 --json $(RESULTS)/serve-glm.json)
+	$(call serving,Qwen/Qwen-Image --max-num-seqs 1); \
+	$(LOAD) --steps 4 --requests 6 --concurrency 1 --concurrency 2 --json $(RESULTS)/serve-qwen.json
+	$(call serving,zai-org/GLM-Image); \
+	$(LOAD) --concurrency 1 --requests 2 --concurrency 8 --requests 8 --json $(RESULTS)/serve-glm.json && \
+	$(LOAD) --steps 1 --warm-ups 0 --concurrency 8 --requests 8 --json $(RESULTS)/serve-glm-one-step.json
 
 bench-profiles: $(VENV)/.flash $(VENV)/.bench
 	$(BENCH) profile $(QWEN) --steps 8 --json $(RESULTS)/profile-qwen.json

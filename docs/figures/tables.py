@@ -203,11 +203,12 @@ def attention() -> Iterator[Cells]:
 
 @table
 def serving() -> Iterator[Cells]:
-    for run in (f"serve-{family}" for family in FAMILIES if runs(f"serve-{family}")):
+    for run in (run for family in FAMILIES for run in runs(f"serve-{family}*")):
+        model = title(run, "Serving").rpartition("/")[2] + (", one step" if run.endswith("one-step") else "")
         for load, stages in zip(rows(run, "Serving"), rows(run, "Mean stage"), strict=True):
             alone = load["concurrency"] == 1
             yield {
-                "Model": title(run, "Serving").rpartition("/")[2],
+                "Model": model,
                 "Clients": cell(load["concurrency"]),
                 "Pictures a second": cell(load["pictures/s"], 3),
                 "Median latency, s": cell(load["p50 s"], 2),

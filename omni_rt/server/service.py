@@ -18,6 +18,7 @@ from ..runners.launch import launched_ranks
 from ..scheduler import QueueFull
 from .run import Run
 from .settings import Settings
+from .warm_up import warm_up
 
 if TYPE_CHECKING:
     from omni_models.request import Request
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 MOST_REQUEST_PIXELS = 64_000_000
 MOST_HELD_PIXELS = 1_000_000_000  # of all unfinished requests: 4 GB
 READERS = 4
-WARM_UP_STEPS = 4
 
 
 class Unavailable(EngineError):
@@ -52,9 +52,7 @@ class Service:
         engine = Engine._from_plan(self._plan)
         loaded = time.perf_counter()
         try:
-            for output in self.model.outputs:
-                length = "max_tokens" if output == "text" else "num_inference_steps"
-                engine._queue(self.plain_request(output=output, **{length: WARM_UP_STEPS})).result()
+            warm_up(engine, self._plan, self.plain_request)
         except BaseException:
             engine.close()
             raise

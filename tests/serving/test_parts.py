@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import zlib
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 
 from bagel_cases import CHECKPOINT
 from omni_bench.serve_client import read_reply
+from omni_models.tokens.language_model import LanguageModel
 from omni_rt import RequestError, cli
 from omni_rt.pictures.encoding import encode
 from omni_rt.pictures.input import read_picture
@@ -105,6 +107,28 @@ def test_a_default_thought_comes_before_text_too():
     defaults = {"think": True, "flow_shift": 2}
     service = Service(Settings.read({"model": str(CHECKPOINT), "default_sampling_params": defaults}))
     assert service.plain_request(output="text").extra_args == {"think": True}
+
+
+@pytest.mark.parametrize(
+    ("limits", "sizes"),
+    [
+        ({}, {1, 2, 4, 8}),
+        ({"max_num_seqs": 40, "max_queued_requests": 1}, {1, 2, 4, 8, 16}),
+        ({"max_num_seqs": 1}, {1}),
+    ],
+)
+@pytest.mark.parametrize("name", ["glm", "bagel"])
+def test_the_warm_up_draws_tokens_in_every_size_of_batch(families, name, limits, sizes, monkeypatch):
+    batches, forward = [], LanguageModel.forward
+    monkeypatch.setattr(
+        LanguageModel, "forward", lambda *given: batches.append(len(given[1])) or forward(*given)
+    )
+    options = {"model": families[name][0], "device": "cpu", "default_sampling_params": {"size": "64x64"}}
+    with closing(Service(Settings.read(options | limits))) as service:
+        service.start()
+        assert set(batches) == sizes
+        assert sum(size > 1 for size in batches) < 100  # they leave early: a whole request is 256 or more
+        assert service.healthy and service.load() == (0, 0)
 
 
 def test_the_benchmark_reads_a_pictures_figures_before_the_replys():
