@@ -41,6 +41,18 @@ def triton_device(monkeypatch):
     return torch.device("cpu")
 
 
+@pytest.fixture
+def batches(monkeypatch):
+    """The rows of each decoding step so far."""
+    from omni_models.tokens.language_model import LanguageModel
+
+    rows, forward = [], LanguageModel.forward
+    monkeypatch.setattr(
+        LanguageModel, "forward", lambda *given: rows.append(len(given[1])) or forward(*given)
+    )
+    return rows
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random Qwen-Image, written by diffusers."""

@@ -14,7 +14,6 @@ from bagel_cases import CHECKPOINT
 from omni_models.context import Context
 from omni_models.layers.joint_attention import Heads
 from omni_models.tokens.cache import SLOT_BUCKET, CachePool
-from omni_models.tokens.language_model import LanguageModel
 from omni_rt.policy import Limits, Policy, Ticket, cost_of
 from omni_rt.results import Progress
 from omni_rt.runners import Runner
@@ -153,23 +152,20 @@ def test_a_cache_never_holds_what_was_there_before():
                 cache.slots.fill_(float("nan"))
 
 
-def in_company(engine, requests, monkeypatch):
-    """Each joins a token later than the one before. Also returns the rows of each decoding step."""
-    jobs, batches, forward = [], [], LanguageModel.forward
+def in_company(engine, requests):
+    """Each joins a token later than the one before."""
+    jobs = []
 
     def submit_next(progress):
         if progress.stage in ("prior", "text") and len(jobs) + 1 < len(requests):
             jobs.append(engine.submit(**requests[len(jobs) + 1]))
 
-    monkeypatch.setattr(
-        LanguageModel, "forward", lambda *given: batches.append(len(given[1])) or forward(*given)
-    )
     first = engine.generate(**requests[0], on_progress=submit_next)
-    return [first, *(job.result() for job in jobs)], batches
+    return [first, *(job.result() for job in jobs)]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_priors_share_steps_and_each_draws_what_it_would_alone(tiny_glm, device, monkeypatch):
+def test_priors_share_steps_and_each_draws_what_it_would_alone(tiny_glm, device, batches):
     requests = [
         EDIT
         | {"temperature": 1, "seed": seed, "prompt": "ab" * seed, "num_images_per_prompt": 1 + (seed == 1)}
@@ -177,7 +173,7 @@ def test_priors_share_steps_and_each_draws_what_it_would_alone(tiny_glm, device,
     ]
     requests[2] |= {"repetition_penalty": 1.5, "top_k": 5, "width": 128}
     with omni_rt.Engine(tiny_glm, device=device) as engine:
-        results, batches = in_company(engine, requests, monkeypatch)
+        results = in_company(engine, requests)
         assert len(results) == 4 and max(batches) == 8
         assert len(batches) < 1.5 * max(
             result.usage["prior_tokens"] / len(result.images) for result in results
@@ -187,7 +183,7 @@ def test_priors_share_steps_and_each_draws_what_it_would_alone(tiny_glm, device,
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_caches_grow_and_move_under_one_another(device, monkeypatch):
+def test_caches_grow_and_move_under_one_another(device, batches, monkeypatch):
     monkeypatch.setattr("omni_models.tokens.cache.SLOT_BUCKET", 8)
     text = {"output": "text", "temperature": 2, "max_tokens": 20}
     picture = {
@@ -201,7 +197,7 @@ def test_caches_grow_and_move_under_one_another(device, monkeypatch):
         (picture if seed % 2 else text) | {"prompt": "a cat " * 9 * seed, "seed": seed} for seed in range(5)
     ]
     with omni_rt.Engine(CHECKPOINT, device=device) as engine:
-        results, batches = in_company(engine, requests, monkeypatch)
+        results = in_company(engine, requests)
         assert len(results) == 5 and max(batches) > 2
         for result in results:
             alone = engine.generate(**result.request)

@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 
 from bagel_cases import CHECKPOINT
 from omni_bench.serve_client import read_reply
-from omni_models.tokens.language_model import LanguageModel
 from omni_rt import RequestError, cli
 from omni_rt.pictures.encoding import encode
 from omni_rt.pictures.input import read_picture
@@ -118,11 +117,7 @@ def test_a_default_thought_comes_before_text_too():
     ],
 )
 @pytest.mark.parametrize("name", ["glm", "bagel"])
-def test_the_warm_up_draws_tokens_in_every_size_of_batch(families, name, limits, sizes, monkeypatch):
-    batches, forward = [], LanguageModel.forward
-    monkeypatch.setattr(
-        LanguageModel, "forward", lambda *given: batches.append(len(given[1])) or forward(*given)
-    )
+def test_the_warm_up_draws_tokens_in_every_size_of_batch(families, name, limits, sizes, batches):
     options = {"model": families[name][0], "device": "cpu", "default_sampling_params": {"size": "64x64"}}
     with closing(Service(Settings.read(options | limits))) as service:
         service.start()
