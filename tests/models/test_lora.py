@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from lora_files import SPELLINGS, random_lora, write_lora
 from omni_bench.peer import level_differences
 from omni_kernels import quantize
 from omni_models.layers.linear import Linear, LowRank
+from omni_models.lora.adapters import Adapter
 from omni_models.lora.files import read_changes
 from omni_models.qwen_image.pipeline import noise_levels
 from omni_models.schedule import Schedule
@@ -86,6 +88,17 @@ def test_a_rewritten_file_is_read_again_and_a_lost_one_fails_only_its_request(ti
         jobs[0].result()
 
 
+def test_a_header_is_read_again_only_when_its_file_changes(tiny, engine, tmp_path):
+    path = write_lora(tmp_path / "a", random_lora(tiny))
+    engine.generate(**REQUEST, lora=path)
+    with mock.patch("omni_models.lora.adapters.read_changes", wraps=read_changes) as reading:
+        engine.generate(**REQUEST, lora=path)
+    assert not reading.called
+    save_file({"unknown.lora_A.weight": torch.ones(1, 1)}, path)
+    with pytest.raises(omni_rt.RequestError, match="matches no linear layer"):
+        engine.submit(**REQUEST, lora=path)
+
+
 @pytest.mark.parametrize("has_fp8", [False, True])
 def test_half_a_percent_survives_fp8_weights(triton_device, monkeypatch, has_fp8):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
@@ -97,8 +110,9 @@ def test_half_a_percent_survives_fp8_weights(triton_device, monkeypatch, has_fp8
         layer.weight.data, layer.weight_scales = quantize(weight)
         down, up, x = torch.randn(8, 256), torch.randn(256, 8), torch.randn(512, 256).bfloat16()
         up *= 0.005 * weight.norm() / (up @ down).norm()
-        before, layer.low_rank = layer(x).float(), LowRank(down.bfloat16(), up.bfloat16())
-        change, wanted = (layer(x) - before).flatten(), (x.float() @ (up @ down).T).flatten()
+        with Adapter({layer: LowRank(down.bfloat16(), up.bfloat16())}).applied():
+            changed = layer(x).float()
+        change, wanted = (changed - layer(x)).flatten(), (x.float() @ (up @ down).T).flatten()
     assert 0.95 < change @ wanted / (wanted @ wanted) < 1.05
     assert torch.cosine_similarity(change, wanted, dim=0) > 0.9
 

@@ -1,5 +1,8 @@
 """Tensor-parallel linear layers. Each holds only its rank's slice, and knows where that is stored."""
 
+from collections.abc import Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +40,9 @@ class LowRank(NamedTuple):
     up: Tensor
 
 
+LOW_RANKS = ContextVar[Mapping["Linear", LowRank]]("the changes in force", default=MappingProxyType({}))
+
+
 def _share(size: int, group: Group, unit: int = 1) -> range:
     """Whole units. Where the ranks outnumber them, neighbours hold the same one."""
     start = group.rank * (size // unit) // group.size * unit
@@ -71,7 +77,10 @@ class Linear(Pieced):
             "weight_scales", None if fp8 is None else torch.empty(outputs, dtype=torch.float32)
         )
         self.decodes = decodes
-        self.low_rank: LowRank | None = None
+
+    @property
+    def low_rank(self) -> LowRank | None:
+        return LOW_RANKS.get().get(self)
 
     def pieces(self, parameter: str) -> list[Piece]:
         return [Piece(tuple(getattr(self, parameter).shape))]
@@ -84,31 +93,30 @@ class Linear(Pieced):
         """Whether the kernel before it should give it `Fp8Rows`."""
         return self.low_rank is None and self._multiplies_fp8(rows, dtype)
 
-    def _multiply(self, x: Rows, bias: Tensor | None) -> Tensor:
-        weight, scales = self.weight, self.weight_scales
+    def _multiply(self, x: Rows, bias: Tensor | None, activation: str | None = None) -> Tensor:
+        weight, scales, low_rank = self.weight, self.weight_scales, self.low_rank
         if isinstance(x, Picked):
             fp8 = self.wants_fp8(len(x.rows), x.x.dtype)
             x = Fp8Rows(*quantize(*x)) if fp8 else x.x.index_select(0, x.rows)
         if isinstance(x, Fp8Rows) or self._multiplies_fp8(len(x), x.dtype):
             assert scales is not None
-            out = fp8_linear(*(x if isinstance(x, Fp8Rows) else quantize(x)), weight, scales, bias)
+            rows = x if isinstance(x, Fp8Rows) else quantize(x)
+            # A change must be added before the activation.
+            inside, activation = (activation, None) if low_rank is None else (None, activation)
+            out = fp8_linear(*rows, weight, scales, bias, activation=inside)
+        elif activation == "gelu" and scales is None and low_rank is None and bias is not None:
+            return linear_gelu(x, weight, bias)
         elif self.decodes or scales is not None:
             _, out = fused_linear(x, weight, bias, weight_scales=scales)
         else:
             out = F.linear(x, weight, bias)
-        if self.low_rank is not None:
+        if low_rank is not None:
             assert isinstance(x, Tensor)
-            out.addmm_(F.linear(x, self.low_rank.down), self.low_rank.up.T)
-        return out
+            out.addmm_(F.linear(x, low_rank.down), low_rank.up.T)
+        return ACTIVATIONS[activation](out)
 
     def forward(self, x: Rows, activation: str | None = None) -> Tensor:
-        if isinstance(x, Fp8Rows):
-            assert self.weight_scales is not None and self.low_rank is None
-            return fp8_linear(*x, self.weight, self.weight_scales, self.bias, activation=activation)
-        plain = self.weight_scales is None and self.low_rank is None
-        if activation == "gelu" and plain and isinstance(x, Tensor) and self.bias is not None:
-            return linear_gelu(x, self.weight, self.bias)
-        return ACTIVATIONS[activation](self._multiply(x, self.bias))
+        return self._multiply(x, self.bias, activation)
 
 
 class ColumnLinear(Linear):

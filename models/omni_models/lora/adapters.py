@@ -13,12 +13,13 @@ from ..checkpoint.loading import Component, Piece
 from ..checkpoint.source import Shape
 from ..context import Context
 from ..errors import SharedError
-from ..layers.linear import Linear, LowRank
+from ..layers.linear import LOW_RANKS, Linear, LowRank
 from ..layers.replay import MOST_RECORDINGS
 from .files import files_of, read_changes
 
 Choice = Sequence[tuple[str, float]]  # paths and scales
 MOST_KEPT = 4
+MOST_MEASURED = 256
 
 
 class Adapter:
@@ -31,13 +32,11 @@ class Adapter:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Never yield a step inside this: another request's may come next."""
+        before = LOW_RANKS.set(self._changes)
         try:
-            for layer, change in self._changes.items():
-                layer.low_rank = change
             yield
         finally:
-            for layer in self._changes:
-                layer.low_rank = None
+            LOW_RANKS.reset(before)
 
 
 NO_ADAPTER = Adapter({})
@@ -65,6 +64,27 @@ def adapter_elements(choice: Choice, shapes: Mapping[str, Shape]) -> int:
     )
 
 
+def _versioned(choice: Choice) -> tuple[Choice, object]:
+    """A key that changes when one of the files does."""
+    states = (file.stat() for path, _ in choice for file in files_of(Path(path)))
+    return tuple((path, scale) for path, scale in choice), tuple((s.st_mtime_ns, s.st_size) for s in states)
+
+
+class AdapterSizes:
+    """`adapter_elements`, remembered: a request asks three times, and a header has thousands of keys."""
+
+    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+        self._shapes = shapes
+        self._kept = lru_cache(MOST_MEASURED)(lambda choice, _: adapter_elements(choice, shapes))
+
+    def __call__(self, choice: Choice) -> int:
+        try:
+            key = _versioned(choice)
+        except (OSError, ValueError):
+            return adapter_elements(choice, self._shapes)  # which says what is wrong
+        return self._kept(*key)
+
+
 class Adapters:
     """Loads them for one component, and keeps the last few."""
 
@@ -81,15 +101,14 @@ class Adapters:
             return NO_ADAPTER
         failure = None
         try:
-            states = (file.stat() for path, _ in choice for file in files_of(Path(path)))
-            adapter = self._kept(tuple(map(tuple, choice)), *((s.st_mtime_ns, s.st_size) for s in states))
+            adapter = self._kept(*_versioned(choice))
         except (OSError, ValueError) as error:
             failure = error
         if self._context.groups.everyone.any(failure is not None, self._context.device):
             raise SharedError(f"a lora file changed while its request waited: {failure or 'on another rank'}")
         return adapter
 
-    def _load(self, choice: Choice, *versions: object) -> Adapter:
+    def _load(self, choice: Choice, versions: object) -> Adapter:
         targets, shapes = _targets(self._component), adaptable_shapes(self._component)
         device, dtype = self._context.device, self._context.dtype
         size = adapter_elements(choice, shapes) * dtype.itemsize

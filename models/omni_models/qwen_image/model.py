@@ -16,7 +16,7 @@ from ..errors import CheckpointError
 from ..latents import Size
 from ..layers.packing import LONGEST_BUCKET, round_up
 from ..layers.stream import LIVE_WIDTHS
-from ..lora.adapters import Adapters, adaptable_shapes, adapter_elements
+from ..lora.adapters import Adapters, AdapterSizes, adaptable_shapes
 from ..memory.budget import Workspace
 from ..model import Model
 from ..request import Request
@@ -87,8 +87,12 @@ class QwenImage(Model):
                 names.denoiser_component(Denoiser(self.denoiser_config, Context.on_host()))
             )
 
+    @cached_property
+    def _adapter_sizes(self) -> AdapterSizes:
+        return AdapterSizes(self.adaptable_shapes)
+
     def _lora_elements(self, request: Request) -> int:
-        return adapter_elements(request.lora, self.adaptable_shapes) if request.lora else 0
+        return self._adapter_sizes(request.lora) if request.lora else 0
 
     def workspace_elements(self, request: Request) -> Workspace:
         config, autoencoder = self.denoiser_config, self.autoencoder_config
