@@ -123,6 +123,9 @@ class Denoiser(nn.Module):
         if self.config.zero_cond_t:
             frames = positions[:, 0].repeat(len(prompts)).to(device)
             is_source = packing.streams[IMAGE].own((frames > 0).int(), ulysses)
+        # A new size can need a new kernel for a step's last product, and loading one waits for the device.
+        # Done now, it leaves the first step queued for the recording to hide behind.
+        self.image_out(packing.streams[IMAGE].own(text[:0], ulysses))
         return Conditioning(text, patches, is_source, packing)
 
     def _angles(self, positions: Tensor) -> Tensor:
