@@ -74,6 +74,7 @@ def test_a_missing_or_truncated_file_is_named(copy, pattern, damage):
         ("transformer/config.json", {"guidance_embeds": True}, "guidance_embeds"),
         ("transformer/config.json", {"num_layers": "many"}, "num_layers"),
         ("scheduler/scheduler_config.json", {"use_karras_sigmas": True}, "use_karras_sigmas"),
+        ("scheduler/scheduler_config.json", {"num_train_timesteps": 500}, "num_train_timesteps"),
         ("scheduler/scheduler_config.json", {"_class_name": "UniPCMultistepScheduler"}, "UniPC"),
     ],
 )

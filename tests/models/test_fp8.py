@@ -107,6 +107,23 @@ def test_an_fp8_file_is_read_exactly_and_never_rounded_twice(tiny, engine, tmp_p
         assert_same_picture(got, expected)
 
 
+def test_a_zero_scale_gives_zeros_but_a_stored_nan_raises(tiny, tmp_path):
+    stored, _ = as_stored(denoiser_weights(tiny), "lightx2v")
+    stored["transformer_blocks.0.attn.to_q.weight_scale"][0] = 0
+    save_file(stored, tmp_path / "zero")
+    stored["transformer_blocks.0.attn.to_q.weight"][1, 0] = torch.nan
+    save_file(stored, tmp_path / "nan")
+    options = REQUEST | {"model": tiny, "device": "cpu"}
+    assert_same_picture(
+        *(
+            omni_rt.generate(**options, transformer=tmp_path / "zero", quantization=mode).images[0]
+            for mode in (None, "fp8")
+        )
+    )
+    with pytest.raises(omni_rt.EngineError, match="may be damaged"):
+        omni_rt.generate(**options, transformer=tmp_path / "nan", quantization="fp8")
+
+
 def test_an_all_in_one_file_gives_its_denoiser_with_a_note(tiny, tmp_path):
     weights = {f"model.diffusion_model.{name}": x for name, x in denoiser_weights(tiny).items()}
     save_file(weights | {"vae.conv1.weight": torch.ones(1)}, tmp_path / "all")

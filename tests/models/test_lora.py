@@ -1,8 +1,10 @@
+import os
 import re
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 
 import omni_rt
@@ -75,7 +77,9 @@ def test_an_overtaking_request_keeps_to_its_own_adapter(tiny, engine, tmp_path):
 def test_a_rewritten_file_is_read_again_and_a_lost_one_fails_only_its_request(tiny, engine, tmp_path):
     path = write_lora(tmp_path / "a", random_lora(tiny))
     first = engine.generate(**REQUEST, lora=path).images
-    assert engine.generate(**REQUEST, lora=write_lora(path, random_lora(tiny, 1))).images != first
+    before = path.stat()
+    os.utime(write_lora(path, random_lora(tiny, 1)), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert engine.generate(**REQUEST, lora=path).images != first
     jobs = []
 
     def lose_it(progress):
@@ -115,6 +119,8 @@ def test_half_a_percent_survives_fp8_weights(triton_device, monkeypatch, has_fp8
         change, wanted = (changed - layer(x)).flatten(), (x.float() @ (up @ down).T).flatten()
     assert 0.95 < change @ wanted / (wanted @ wanted) < 1.05
     assert torch.cosine_similarity(change, wanted, dim=0) > 0.9
+    with torch.no_grad(), Adapter({layer: LowRank(down.bfloat16(), 100 * up.bfloat16())}).applied():
+        assert torch.equal(layer(x, "gelu"), F.gelu(layer(x), approximate="tanh"))
 
 
 def test_pefts_other_ways_to_scale(tmp_path):

@@ -127,7 +127,7 @@ def _fill(
             target[rows], scales[rows] = quantize(wide)
         else:
             scales[rows] = stored[rows]
-            target[rows] = (wide / scales[rows, None]).nan_to_num(0).to(target.dtype)
+            target[rows] = (wide / scales[rows, None]).where(wide != 0, wide).to(target.dtype)  # 0 / 0
     return target.nbytes
 
 

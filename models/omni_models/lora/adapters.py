@@ -67,7 +67,8 @@ def adapter_elements(choice: Choice, shapes: Mapping[str, Shape]) -> int:
 def _versioned(choice: Choice) -> tuple[Choice, object]:
     """A key that changes when one of the files does."""
     states = (file.stat() for path, _ in choice for file in files_of(Path(path)))
-    return tuple((path, scale) for path, scale in choice), tuple((s.st_mtime_ns, s.st_size) for s in states)
+    versions = tuple((s.st_mtime_ns, s.st_ctime_ns, s.st_size) for s in states)  # copies can keep an mtime
+    return tuple((path, scale) for path, scale in choice), versions
 
 
 class AdapterSizes:

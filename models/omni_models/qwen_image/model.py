@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import torch
 from transformers import Qwen2_5_VLConfig
@@ -39,6 +40,11 @@ class ExtraArgs:
     flow_shift: FlowShift | None = None
 
 
+@dataclass(frozen=True)
+class QwenSchedule(Schedule):
+    num_train_timesteps: Literal[1000] = 1000  # the scale of the denoiser's times
+
+
 def _read_encoder_config(checkpoint: Checkpoint) -> Qwen2_5_VLConfig:
     stored = checkpoint.read_json("text_encoder/config.json")
     if "text_config" in stored:  # the rest repeats it in an older spelling, which transformers warns about
@@ -56,7 +62,7 @@ class QwenImage(Model):
         super().__init__(checkpoint, steps=self.variant.steps, guidance_scale=4.0)
         self.denoiser_config = checkpoint.config("transformer/config.json", DenoiserConfig)
         self.autoencoder_config = checkpoint.config("vae/config.json", QwenAutoencoderConfig)
-        self.schedule = checkpoint.config("scheduler/scheduler_config.json", Schedule)
+        self.schedule = checkpoint.config("scheduler/scheduler_config.json", QwenSchedule)
         self.encoder_config = _read_encoder_config(checkpoint)
         self.tokenize = PromptTokenizer(checkpoint, self.variant)
         self.side_multiple = self.autoencoder_config.patch_pixels
