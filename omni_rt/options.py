@@ -77,7 +77,7 @@ Count = Annotated[Int, Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_plain_number)]
 File = Annotated[str | PathLike[str], BeforeValidator(_absolute)]
 Lora = str | PathLike[str] | tuple[str | PathLike[str], float]
-_Scale = Annotated[Number, Field(strict=True, allow_inf_nan=False)]
+_Scale = Annotated[Number, Field(strict=True, allow_inf_nan=False, ge=-100, le=100)]
 _Loras: Any = Annotated[
     list[tuple[Annotated[str, BeforeValidator(_absolute)], _Scale]], Field(max_length=MOST_LORAS)
 ]

@@ -291,7 +291,7 @@ def serve_command(
     image: Annotated[Path | None, typer.Option(help="A picture to send with each chat request.")] = None,
     extra_body: Annotated[str, typer.Option(help="More fields for each request, as JSON.")] = "{}",
     wait: Annotated[float, typer.Option(help="Seconds to wait for a server that is starting.", min=0)] = 0,
-    api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="OMNI_RT_API_KEY", help="The server's.")] = None,
     json: JsonPath = None,
 ) -> None:
     """Load a running server. Exits with 1 if any request fails."""

@@ -28,6 +28,7 @@ def build_app(service: Service) -> FastAPI:
     async def check_key(bearer: Bearer) -> None:
         given = bearer.credentials if bearer else ""
         if settings.api_key and not secrets.compare_digest(given.encode(), settings.api_key.encode()):
+            counts.failed(401)
             raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
     app = FastAPI(title="omni_rt", version="1", redoc_url=None)

@@ -25,6 +25,8 @@ class Chat:
         texts, pictures = [], []
         for part in _user_parts(body.pop("messages", None), fields.notes):
             match part:
+                case {"text": str(), **rest} if rest.get("image_url") or rest.get("image"):
+                    raise RequestError("messages must give a text and a picture as two parts")
                 case str(text) | {"text": str(text)}:
                     texts.append(MARKED_TURN.sub(r"\1", text))
                 case {"image_url": _} | {"image": _}:

@@ -74,8 +74,8 @@ def _leaves(given: object, nest: str) -> Iterator[tuple[str, Any, str]]:
         if value is not None and name in NESTS:
             for inner in value if name == "sampling_params_list" and isinstance(value, list) else [value]:
                 yield from _leaves(inner, name)
-        elif value is not None:
-            yield name, value, nest
+        elif value is not None or ":" in str(name):  # to YAML, `{seed:1}` is a name without a value
+            yield str(name), value, nest
 
 
 class Fields:
@@ -89,7 +89,8 @@ class Fields:
     def set(self, name: str, value: object, spelling: str) -> None:
         if name in self.options and self.options[name] != value:
             first, self._spellings[name] = self._spellings[name], spelling
-            raise RequestError(f"{name} is given two values, by {first} and by {spelling}")
+            how = "" if first == spelling else f", by {first} and by {spelling}"
+            raise RequestError(f"{name} is given two values{how}")
         self.options[name], self._spellings[name] = value, spelling
 
     def read(self, body: Mapping[str, Any]) -> None:

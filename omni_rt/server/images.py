@@ -19,8 +19,9 @@ class Images:
     edits: bool
 
     def read(self, body: Json, fields: Fields) -> None:
-        fields.set("output", "image", "output")
         fields.read(body)
+        if fields.options.setdefault("output", "image") == "text":
+            raise RequestError("output must be 'image' here; text comes from /v1/chat/completions")
         if self.edits and not fields.options.get("image"):
             raise RequestError("image is missing")
 

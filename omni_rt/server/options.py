@@ -1,6 +1,6 @@
 """What `omni-rt serve` and `omni-rt ui` take beside the engine's options."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
@@ -11,7 +11,7 @@ class HostingOptions(TypedDict, total=False):
     host: Annotated[str | None, Field(min_length=1, description="Default: 127.0.0.1, this machine only.")]
     port: Annotated[int | None, Field(ge=0, lt=2**16, description="Default: 8000, or 7860 for `ui`.")]
     default_sampling_params: Annotated[
-        dict[str, Any] | None,
+        dict[str | int, Any] | None,
         Field(description="What requests leave unset, such as {num_inference_steps: 30}."),
     ]
 
@@ -29,10 +29,14 @@ class VllmOmniOptions(TypedDict, total=False):
     diffusion_attention_backend: Annotated[
         str | None, Field(description="--attention-backend; also takes FLASH_ATTN and TORCH_SDPA.")
     ]
+    diffusion_quantization_config: Annotated[
+        dict[str, Any] | None, Field(description="{method: fp8} is --quantization fp8.")
+    ]
     cache_backend: Annotated[str | None, Field(description="'tea_cache' sets a default cache_threshold.")]
     cache_config: Annotated[dict[str, Any] | None, Field(description="Its value: {rel_l1_thresh: 0.2}.")]
     lora_path: Annotated[str | None, Field(description="An adapter for requests that name none.")]
     lora_scale: Annotated[float | None, Field(description="Its scale. Default: 1.")]
+    lora_backend: Annotated[Literal["peft"] | None, Field(description="'peft' is always so.")]
     omni: Annotated[bool | None, Field(description="Always so.")]
     step_execution: Annotated[bool | None, Field(description="Always so.")]
     enable_diffusion_pipeline_profiler: Annotated[bool | None, Field(description="Always so.")]

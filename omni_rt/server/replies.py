@@ -49,7 +49,7 @@ def metrics(result: Result, notes: list[str]) -> Json:
         "num_inference_steps": result.request["num_inference_steps"],
         "skipped_steps": result.skipped_steps,
         "think_text": result.text,
-        "notes": notes,
+        "notes": notes + ["the thought was cut short at max_tokens"] * (result.finish_reason == "length"),
     }
 
 

@@ -101,7 +101,8 @@ class Service:
         from omni_models.resolving import idle_options
 
         idle = idle_options(self.model, options)
-        return {name: idle[name] for name in ("negative_prompt", *TOKEN_OPTIONS) if name in idle}
+        usual = "negative_prompt", "num_inference_steps", "guidance_scale", *TOKEN_OPTIONS
+        return {name: idle[name] for name in usual if name in idle}
 
     def _with_defaults(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """Only those that are for this kind of request."""

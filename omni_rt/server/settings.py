@@ -66,20 +66,25 @@ class Settings:
         )
 
 
-def _read_defaults(given: dict[str, Any], lora_dir: Path | None) -> dict[str, Any]:
-    if given and all(map(str.isdigit, given)):  # vLLM-Omni's form, an object for each stage
+def _read_defaults(given: dict[Any, Any], lora_dir: Path | None) -> dict[str, Any]:
+    if given and all(str(key).isdigit() for key in given):  # vLLM-Omni's form, an object for each stage
         given = {"sampling_params_list": list(given.values())}
     fields = Fields(lora_dir)
     fields.read(given)
     settable = RequestOptions.__annotations__.keys() - {"image", "mask_image"}
     if others := fields.reply.keys() | fields.options.keys() - settable:
         raise RequestError(f"default_sampling_params cannot set {', '.join(sorted(others))}")
+    for note in fields.notes:
+        warnings.warn(f"default_sampling_params: {note}", stacklevel=2)
     return fields.options
 
 
 def _in_our_names(theirs: Mapping[str, Any]) -> dict[str, Any]:
     backend = theirs.get("diffusion_attention_backend")
+    quantization = theirs.get("diffusion_quantization_config") or {}
+    refuse_unknown(quantization, ["method"], "diffusion_quantization_config key")
     ours = {
+        "quantization": quantization.get("method"),
         "ulysses_degree": theirs.get("usp"),
         "attention_backend": VLLM_BACKENDS.get(backend or "", backend),
     }

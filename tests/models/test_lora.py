@@ -167,7 +167,7 @@ def test_a_file_that_does_not_fit_is_refused_at_once(engine, tmp_path, shapes, m
 
 
 @pytest.mark.parametrize(
-    "lora", [3, [("a", "b")], [("a", float("nan"))], [("a", 1, 2)], "", ["a"] * 17, {"a": 1}]
+    "lora", [3, [("a", "b")], [("a", float("nan"))], [("a", 1e6)], [("a", 1, 2)], "", ["a"] * 17, {"a": 1}]
 )
 def test_a_malformed_option_is_refused(engine, lora):
     with pytest.raises(omni_rt.RequestError, match=r"^lora[.:]"):

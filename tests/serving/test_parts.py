@@ -53,11 +53,16 @@ def test_adapters_are_found_by_name_and_only_in_their_folder(tmp_path):
 
 def test_vllm_omnis_flags_become_ours():
     theirs = {"usp": 2, "diffusion_attention_backend": "TORCH_SDPA", "lora_path": "a", "lora_scale": 0.5}
+    theirs |= {"diffusion_quantization_config": {"method": "fp8"}, "lora_backend": "peft"}
     with pytest.warns(UserWarning, match="not TeaCache's"):
         settings = Settings.read(
             theirs | {"cache_backend": "tea_cache", "cache_config": {"rel_l1_thresh": 0.1}}
         )
-    assert settings.engine_options == {"ulysses_degree": 2, "attention_backend": "sdpa"}
+    assert settings.engine_options == {
+        "ulysses_degree": 2,
+        "attention_backend": "sdpa",
+        "quantization": "fp8",
+    }
     assert settings.defaults == {"cache_threshold": 0.1, "lora": [("a", 0.5)]}
     assert (settings.host, settings.name) == ("127.0.0.1", "demo")
 
@@ -69,6 +74,11 @@ def test_vllm_omnis_flags_become_ours():
         ({"cache_backend": "cache_dit"}, "unknown cache_backend"),
         ({"cache_config": {"rel_l1_thresh": 0.1}}, "no effect unless"),
         ({"lora_scale": 0.5}, "no effect without"),
+        ({"lora_backend": "distill"}, "'peft'"),
+        ({"diffusion_quantization_config": {"method": "int8"}}, "'fp8' or 'fp8-all'"),
+        ({"diffusion_quantization_config": {"ignored_layers": []}}, "key 'ignored_layers'"),
+        ({"default_sampling_params": {"seed:1": None}}, "unknown field 'seed:1'"),
+        ({"default_sampling_params": {"seed": 1, 2: 3}}, "unknown field '2'"),
         ({"api_key": ""}, "api_key"),
         ({"lora_dir": "absent"}, "not a folder"),
         ({"prot": 1}, "did you mean 'port'"),
@@ -80,6 +90,12 @@ def test_vllm_omnis_flags_become_ours():
 def test_bad_settings_are_refused_before_any_loading(options, message):
     with pytest.raises(RequestError, match=message):
         Service(Settings.read(options | {"device": "cpu"}))
+
+
+def test_defaults_may_be_by_stage_and_idle_ones_are_noted():
+    with pytest.warns(UserWarning, match="default_sampling_params: quality has no effect"):
+        settings = Settings.read({"default_sampling_params": {0: {"seed": 1}, "1": {"quality": "hd"}}})
+    assert settings.defaults == {"seed": 1}
 
 
 def test_defaults_apply_only_where_they_would_act():
@@ -160,6 +176,6 @@ def test_serving_flags_change_only_on_purpose():
     )
     assert " ".join(sorted(flags["serve"] - flags["ui"])) == (
         "--api-key --cache-backend --cache-config --diffusion-attention-backend "
-        "--enable-diffusion-pipeline-profiler --lora-dir --lora-path --lora-scale --omni "
-        "--served-model-name --step-execution --usp"
+        "--diffusion-quantization-config --enable-diffusion-pipeline-profiler --lora-backend --lora-dir "
+        "--lora-path --lora-scale --omni --served-model-name --step-execution --usp"
     )

@@ -209,6 +209,20 @@ def test_a_thought_stays_out_of_a_chats_pictures(server, direct):
     )
     assert_same_picture(opened(pictures.choices[0].delta.content[0]["image_url"]["url"]), expected.images[0])
     assert last.metrics["think_text"] == expected.text
+    assert last.metrics["notes"] == ["the thought was cut short at max_tokens"]
+
+
+def test_comfyuis_sampling_node_may_come_with_a_question(server):
+    node = {
+        "num_outputs_per_prompt": 1,
+        "num_inference_steps": 50,
+        "guidance_scale": 7.5,
+        "true_cfg_scale": 1,
+    }
+    question = {"messages": user("x"), "modalities": ["text"]}
+    plain, reply = (server.call(CHAT, question | {"extra_body": extra}).json for extra in ({}, node))
+    assert reply["choices"] == plain["choices"]
+    assert "num_inference_steps has no effect: the output is text" in reply["metrics"]["notes"]
 
 
 def test_what_clients_always_send_is_noted_and_changes_nothing(server, direct):
@@ -255,7 +269,8 @@ BAD = [
     (DRAW, {"response_format": "url"}, "response_format", "b64_json"),
     (DRAW, {"partial_images": 1}, "partial_images", "needs stream"),
     (DRAW, {"stream": True, "seed": -1}, "seed", "equal to 0"),
-    (DRAW, {"modalities": ["text"]}, "modalities", "two values"),
+    (DRAW, {"modalities": ["text"]}, "modalities", "/v1/chat/completions"),
+    (DRAW, {"cfg_img_scale": 1e38}, "cfg_img_scale", "equal to 100"),
     (DRAW, {"lora": "style"}, "lora", "--lora-dir"),
     (EDIT, {}, "image", "is missing"),
     (EDIT, form(("prompt", "x"), ("image", png(SOURCE)[:-20])), "image", "truncated"),
@@ -269,6 +284,7 @@ BAD = [
     ),
     (EDIT, form(("lora", "a"), ("lora[name]", "b")), "lora", "two forms"),
     (CHAT, {"prompt": None}, "messages", "user message"),
+    (CHAT, {"messages": user({"text": "x", "image": "AAAA"})}, "messages", "two parts"),
     (CHAT, {"messages": [7]}, "messages", "a role"),
     (CHAT, {"messages": user({"type": "audio_url"})}, "messages", "only text and image_url"),
     (CHAT, {"prompt": None, "messages": user(picture_part("data:;base64,AAAA"))}, "messages", "not a known"),
@@ -329,6 +345,7 @@ def test_the_key_guards_v1_only(server):
         server.call(path, None, {"Authorization": ""}).status for path in ("/health", "/docs", "/v1/models")
     ]
     assert statuses == [200, 200, 401]
+    assert server.metric("requests_failed_total", reason="401") == 3
     assert server.call("/v1/videos").json["error"]["type"] == "NotFoundError"
 
 

@@ -22,7 +22,7 @@ class TextArgs:
 class PictureArgs(TextArgs):
     """The defaults are the authors' for text-to-image."""
 
-    cfg_img_scale: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] = 1.0
+    cfg_img_scale: Annotated[float, Field(strict=True, ge=0, le=100, allow_inf_nan=False)] = 1.0
     cfg_interval: tuple[Share, Share] = (0.4, 1.0)
     cfg_renorm_type: Literal["global", "channel", "text_channel"] = "global"
     cfg_renorm_min: Share = 0.0
