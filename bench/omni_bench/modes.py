@@ -36,6 +36,7 @@ def _show_schedule(request: dict[str, Any]) -> None:
 
     def stop(progress: omni_rt.Progress) -> None:
         if progress.stage == "denoise":
+            progress.preview()  # waits for the step, which the next request would otherwise be charged
             raise _Shown
 
     with suppress(_Shown):

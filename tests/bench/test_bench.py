@@ -81,13 +81,14 @@ def test_load_gives_diffusers_output(bench):
     assert bench("load")[0][0]["output_difference"] < 1e-4
 
 
-def test_projection_counts_the_bytes_sent(bench, monkeypatch):
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 4), ("bfloat16", 2)])
+def test_projection_counts_the_bytes_sent(bench, monkeypatch, dtype, size):
     monkeypatch.setattr("omni_bench.projection.seconds_per_call", lambda *_, **__: 1.0)
-    (rows,) = bench("projection", "--size", 64, "--link-gb-s", 1, "--latency-us", 10)
+    (rows,) = bench("projection", "--size", 64, "--dtype", dtype, "--link-gb-s", 1, "--latency-us", 10)
     by_layout = {(row["tensor"], row["ulysses"], row["guidance"]): row for row in rows}
-    assert (by_layout[1, 1, 2]["collectives"], by_layout[1, 1, 2]["sent_MB"]) == (1, 16 * 64 * 4 / 1e6)
+    assert (by_layout[1, 1, 2]["collectives"], by_layout[1, 1, 2]["sent_MB"]) == (1, 16 * 64 * size / 1e6)
     # Two blocks sum 32 image rows and 96 text rows twice each.
-    sent = 2 * 2 * (32 + 96) * 64 * 4
+    sent = 2 * 2 * (32 + 96) * 64 * size
     assert by_layout[2, 1, 1]["projected_ms"] == pytest.approx(1000 + sent / 1e6 + 8 * 0.01)
 
 

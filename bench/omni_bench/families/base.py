@@ -60,11 +60,11 @@ class Family(ABC):
     def their_velocities(self, grid: Grid, sigmas: tuple[float, ...], context: Context) -> list[Tensor]:
         """What the peer makes of `arguments` at each sigma, computing in the context's dtype."""
 
+    @torch.inference_mode(False)
     def load_ours(self, place: str, context: Context, files: Checkpoint | None = None) -> Any:
         components: list[Component] = self.model.build(context)[1]
         (component,) = (component for component in components if component.place == place)
-        with torch.inference_mode(False):
-            load(files or self.checkpoint, [component], context)
+        load(files or self.checkpoint, [component], context)
         return component.module
 
 
