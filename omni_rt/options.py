@@ -25,6 +25,7 @@ from omni_models.validation import refuse_unknown, validate
 from .paths import user_path
 from .pictures.input import read_mask, read_picture
 
+MOST_GUIDANCE = 100  # far more overflows a velocity's norm, and the picture would be noise
 MOST_LORAS = 16
 MOST_SOURCES = 16  # a model may take fewer; this bounds what is decoded before one is asked
 
@@ -147,7 +148,11 @@ class RequestOptions(TypedDict, total=False):
     num_images_per_prompt: Annotated[Count | None, Field(le=64, description="Picture i uses seed + i.")]
     guidance_scale: Annotated[
         Number | None,
-        Field(ge=0, description="How strongly the prompt steers; 1 or less turns guidance off."),
+        Field(
+            ge=0,
+            le=MOST_GUIDANCE,
+            description="How strongly the prompt steers; 1 or less turns guidance off.",
+        ),
     ]
     seed: Annotated[Int | None, Field(ge=0, lt=2**63, description="Drawn and reported when unset.")]
     output: Annotated[

@@ -63,3 +63,9 @@ def write_lora(path, lora, spelling="diffsynth"):
         (path / "adapter_config.json").write_text(json.dumps({"lora_alpha": ALPHA, "r": RANK}))
     save_file(tensors, path / IN_FOLDERS.get(spelling, ""), header)
     return path
+
+
+def overflowing_lora(path, folder):
+    """Its values are finite, but the denoiser's output with it is not."""
+    lora = random_lora(folder, pattern="^proj_out")
+    return write_lora(path, {name: (down * 1e30, up * 1e30) for name, (down, up) in lora.items()})

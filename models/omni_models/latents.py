@@ -41,5 +41,5 @@ def require_finite(x: Tensor, what: str) -> None:
     if not x.isfinite().all():
         raise SharedError(
             f"the {what} hold NaN or infinity, so there is no picture; "
-            "the weights may be damaged, or guidance_scale too high"
+            "the weights or an adapter may be damaged"
         )

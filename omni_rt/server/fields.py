@@ -11,11 +11,10 @@ from typing_extensions import TypedDict
 from omni_models.errors import RequestError
 from omni_models.validation import refuse_unknown, validate
 
-from ..options import RequestOptions
+from ..options import MOST_GUIDANCE, RequestOptions
 from .attachments import find_adapters, inline_picture
 
 MOST_PICTURES = 10
-MOST_GUIDANCE = 100  # far more overflows, and clients send a request again after a 500
 DO_SAMPLE_TEMPERATURE = 0.3
 
 SPELLINGS = {

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import omni_rt
+from lora_files import overflowing_lora
 from omni_models.qwen_image.denoiser import Denoiser
 from omni_rt.runners.local import LocalRunner
 from pictures import assert_same_picture
@@ -159,12 +160,10 @@ def test_torchs_default_dtype_changes_nothing(tiny, engine, dtype):
         torch.set_default_dtype(torch.float32)
 
 
-def test_overflow_ends_a_request_after_its_first_picture(engine):
-    reports = []
+def test_overflow_ends_a_request_after_its_first_picture(engine, tiny, tmp_path):
+    reports, lora = [], overflowing_lora(tmp_path / "lora", tiny)
     with pytest.raises(omni_rt.EngineError, match="NaN"):
-        engine.generate(
-            "x", **SMALL, guidance_scale=1e300, num_images_per_prompt=4, on_progress=reports.append
-        )
+        engine.generate("x", **SMALL, lora=lora, num_images_per_prompt=4, on_progress=reports.append)
     assert (reports[-1].step, reports[-1].total) == (3, 12)
 
 
@@ -198,6 +197,7 @@ def test_numpy_numbers_and_the_longest_prompt_are_accepted(engine):
         ({"num_inference_steps": 0}, "num_inference_steps"),
         ({"num_images_per_prompt": 65}, "num_images_per_prompt"),
         ({"guidance_scale": float("nan")}, "guidance_scale: .* finite"),
+        ({"guidance_scale": 1e20}, "guidance_scale: .* equal to 100"),
         ({"guidance_scale": 1, "negative_prompt": "blur"}, "no effect .* guidance_scale is not above"),
         ({"heigth": 64}, "unknown option 'heigth'; did you mean 'height'"),
         ({"dtype": "float32"}, r"dtype is an option of Engine\(\)"),

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import omni_rt
+from lora_files import overflowing_lora
 from pictures import assert_same_picture
 from processes import PATIENCE, assert_all_end, program, workers_of
 from tiny_checkpoint import SMALL
@@ -38,7 +39,7 @@ def submit_and_wait_until_running(engine):
     return job
 
 
-def test_a_cancelled_bad_or_overflowing_request_leaves_the_ranks_in_step(split, engine):
+def test_a_cancelled_bad_or_overflowing_request_leaves_the_ranks_in_step(split, engine, tiny, tmp_path):
     job = submit_and_wait_until_running(split)
     assert job.cancel()
     with pytest.raises(CancelledError):
@@ -48,7 +49,7 @@ def test_a_cancelled_bad_or_overflowing_request_leaves_the_ranks_in_step(split, 
     with pytest.raises(ZeroDivisionError):
         split.generate("x", **SMALL, on_progress=lambda progress: 1 / (progress.step - 2))
     with pytest.raises(omni_rt.EngineError, match="NaN"):
-        split.generate("x", **SMALL, guidance_scale=1e300)
+        split.generate("x", **SMALL, lora=overflowing_lora(tmp_path / "lora", tiny))
     assert_same_picture(split.generate("x", **SMALL).images[0], engine.generate("x", **SMALL).images[0])
 
 
