@@ -20,12 +20,11 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from omni_models.errors import RequestError
-from omni_models.validation import refuse_unknown, validate
+from omni_models.validation import MOST_GUIDANCE, refuse_unknown, validate
 
 from .paths import user_path
 from .pictures.input import read_mask, read_picture
 
-MOST_GUIDANCE = 100  # far more overflows a velocity's norm, and the picture would be noise
 MOST_LORAS = 16
 MOST_SOURCES = 16  # a model may take fewer; this bounds what is decoded before one is asked
 

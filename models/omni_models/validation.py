@@ -10,6 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from .errors import RequestError
 
+MOST_GUIDANCE = 100  # far more overflows a velocity's norm, and the picture would be noise
+
 T = TypeVar("T")
 
 _adapter: Callable[[Any], TypeAdapter] = cache(TypeAdapter)

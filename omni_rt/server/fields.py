@@ -9,9 +9,9 @@ from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from omni_models.errors import RequestError
-from omni_models.validation import refuse_unknown, validate
+from omni_models.validation import MOST_GUIDANCE, refuse_unknown, validate
 
-from ..options import MOST_GUIDANCE, RequestOptions
+from ..options import RequestOptions
 from .attachments import find_adapters, inline_picture
 
 MOST_PICTURES = 10

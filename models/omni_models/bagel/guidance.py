@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..layers.guidance import away_from
 from ..schedule import FlowShift
+from ..validation import MOST_GUIDANCE
 
 Share = Annotated[float, Field(strict=True, ge=0, le=1)]
 
@@ -22,7 +23,7 @@ class TextArgs:
 class PictureArgs(TextArgs):
     """The defaults are the authors' for text-to-image."""
 
-    cfg_img_scale: Annotated[float, Field(strict=True, ge=0, le=100, allow_inf_nan=False)] = 1.0
+    cfg_img_scale: Annotated[float, Field(strict=True, ge=0, le=MOST_GUIDANCE, allow_inf_nan=False)] = 1.0
     cfg_interval: tuple[Share, Share] = (0.4, 1.0)
     cfg_renorm_type: Literal["global", "channel", "text_channel"] = "global"
     cfg_renorm_min: Share = 0.0
