@@ -16,8 +16,19 @@ from .paths import user_path
 SHORT_NAMES = {"tp": "tensor_parallel_size", "steps": "num_inference_steps"}
 
 
+class RepeatedKey(yaml.YAMLError):
+    """PyYAML would keep the last value and say nothing."""
+
+
 class PlainLoader(yaml.SafeLoader):
     """Without YAML 1.1's guesses, by which `no` is false, `010` is 8, `1e1` is text and `2024-1-1` a date."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        names = [_python_name(key.value) for key, _ in node.value]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise RepeatedKey(f"sets {repeated[0]} more than once")
+        return mapping
 
 
 PlainLoader.yaml_implicit_resolvers = {}
@@ -37,21 +48,20 @@ def read_config(
     """Those of the `known` options that it sets, under their Python names."""
     try:
         content = user_path(path).read_bytes()  # so that PyYAML finds the encoding and skips a BOM
-        tree, values = yaml.compose(content, PlainLoader), yaml.load(content, PlainLoader)
+        values = yaml.load(content, PlainLoader)
     except OSError as error:
         raise RequestError(f"cannot read {path}: {error.strerror}") from None
+    except RepeatedKey as error:
+        raise RequestError(f"{path} {error}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise RequestError(f"{path} is not valid YAML: {error}") from None
-    if tree is None or values is None:
+    if values is None:
         return {}
     if not isinstance(values, dict):
         raise RequestError(f"{path} must hold lines like 'tensor_parallel_size: 2'")
-    # The loaded mapping keeps only the last of a repeated key, so look for those in the tree.
-    names = [_python_name(key.value) for key, _ in tree.value]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise RequestError(f"{path} sets {repeated[0]} more than once")
-    refuse_unknown(names, known, f"key in {path}:")
-    return {name: value for name, value in _python_names(values).items() if value is not None}
+    values = _python_names(values)
+    refuse_unknown(values, known, f"key in {path}:")
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _python_names(value: Any) -> Any:

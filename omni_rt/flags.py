@@ -13,7 +13,7 @@ from rich.console import Console
 
 from omni_models.errors import CheckpointError, EngineError, RequestError
 
-from .config_file import SHORT_NAMES, PlainLoader
+from .config_file import SHORT_NAMES, PlainLoader, RepeatedKey
 
 messages = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
@@ -27,6 +27,8 @@ def _core_type(hint: Any) -> Any:
 def _parse_mapping(text: str) -> object:
     try:
         return yaml.load(text, PlainLoader)
+    except RepeatedKey as error:
+        raise typer.BadParameter(f"it {error}") from None
     except yaml.YAMLError:
         raise typer.BadParameter("expected a mapping like '{flow_shift: 3}'") from None
 

@@ -73,7 +73,8 @@ def _leaves(given: object, nest: str) -> Iterator[tuple[str, Any, str]]:
         if value is not None and name in NESTS:
             for inner in value if name == "sampling_params_list" and isinstance(value, list) else [value]:
                 yield from _leaves(inner, name)
-        elif value is not None or ":" in str(name):  # to YAML, `{seed:1}` is a name without a value
+        # To YAML, `{seed:1}` is a name without a value. Caught here, as Ray reads its YAML itself.
+        elif value is not None or ":" in str(name):
             yield str(name), value, nest
 
 

@@ -160,6 +160,12 @@ def test_bad_flags_are_one_line_before_any_loading(run, tiny, flags, message, mo
     assert code == 2 and message in err and err.count("\n") == 1
 
 
+def test_a_flags_mapping_loses_no_key(run, tiny):
+    for mapping, message in ("{think: true, think: false}", "more than once"), ("{think:true}", "think:true"):
+        code, _, err = run("generate", "x", "--model", tiny, "--extra-args", mapping)
+        assert code == 2 and message in " ".join(err.replace("│", "").split())
+
+
 def test_a_flag_beats_the_config_file(run, tiny, tmp_path):
     (tmp_path / "c.yaml").write_text(f"model: {tiny}\ntensor-parallel-size: 3\nseed: 7\nfile: c.png\n")
     assert "cannot be split" in run("generate", "x", "--config", "c.yaml")[2]
@@ -195,6 +201,8 @@ def test_config_files_as_people_save_them(tmp_path, encoding):
         ("tensor-paralel-size: 2", "did you mean 'tensor_parallel_size'"),
         ("tp: 2\ntensor_parallel_size: 4", "sets tensor_parallel_size more than once"),
         ("seed: 1\nseed: 2", "sets seed more than once"),
+        ("extra_args:\n  flow-shift: 1\n  flow_shift: 2", "c.yaml sets flow_shift more than once"),
+        ("lora: [{name: a, scale: 1, scale: 2}]", "sets scale more than once"),
         ("tp=2", "must hold lines like"),
         ("a: [", "not valid YAML"),
     ],
