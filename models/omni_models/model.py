@@ -1,7 +1,7 @@
 """What a model family gives the engine, which never asks which family it holds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -74,7 +74,9 @@ class Model(ABC):
     def notes_on(self, request: Request) -> list[str]:
         return []
 
-    def load(self, context: Context, room: int | None = None) -> Pipeline:
+    def load(
+        self, context: Context, room: int | None = None, check_peers: Callable[[], None] = lambda: None
+    ) -> Pipeline:
         """Within `room` bytes of the device, by default all that is free."""
         room, platform = find_room(context.platform, None) if room is None else room, context.platform
         pipeline, components = self.build(context)
@@ -85,7 +87,7 @@ class Model(ABC):
         self.require_room(size - room, Context.on_host().platform.total_memory(), "the host")
         for component in components:
             open_checked(self.checkpoint, component)
-        # Only after the checks: once linked, a rank that fails alone would wait for its peers to close.
+        check_peers()  # linking would wait for a rank that failed the checks above
         room -= context.groups.open_links(platform)
         usual = self.workspace(Request("", 0, **self.defaults), context.dtype)
         with context.budget.loading(stacks, room - size + movable, usual, platform, context.groups.everyone):

@@ -36,14 +36,15 @@ class LocalRunner(Runner):
                 self._groups = Groups.connect(plan.layout, join)
             quantization = plan.options.get("quantization")
             context = Context(self._platform, plan.dtype, backend, self._groups, quantization, self._budget)
-            try:
-                room = find_room(self._platform, plan.memory_limit, sharers=plan.devices.count(device))
-                with torch.inference_mode(False):
-                    self._pipeline = plan.model.load(context, room)
-            except BaseException:
-                self._groups.close()
-                raise
+            room = find_room(self._platform, plan.memory_limit, sharers=plan.devices.count(device))
+            # A failure leaves the groups open: closing may wait for peers that have not yet heard of it.
+            with torch.inference_mode(False):
+                self._pipeline = plan.model.load(context, room, self._check_peers)
         self.placement, self.spare_memory = self._budget.describe(), self._budget.spare
+
+    def _check_peers(self) -> None:
+        if self.any_rank(False):
+            raise SharedError("another rank failed while loading")
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from PIL.Image import Image
 
 from omni_models.context import Layout
-from omni_models.errors import EngineError, RequestError
+from omni_models.errors import RequestError, SharedError
 from omni_models.request import Request
 from omni_platforms import platform_of
 from omni_platforms.collectives import HOST_BACKEND, HOST_LOOPBACK, DistributedGroup
@@ -89,13 +89,14 @@ class TorchrunRunner(LocalRunner):
             )
             try:
                 super().__init__(plan, device)
-            except Exception:
-                with suppress(Broken):
-                    self.any_rank(True)
+            except BaseException as error:
+                if isinstance(error, Exception) and not isinstance(error, SharedError):
+                    with suppress(Broken):
+                        self.any_rank(True)  # met by the peers' next `_check_peers`
+                self._groups.close()
                 raise
             undo.callback(super().close)
-            if self.any_rank(False):
-                raise EngineError("another rank failed while loading")
+            self._check_peers()
             self._undo = undo.pop_all()
 
     def _share(self, *numbers: int) -> list[list[int]]:

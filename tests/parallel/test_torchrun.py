@@ -97,6 +97,12 @@ def test_a_start_that_fails_on_one_machine_fails_on_both_and_leaves_no_group(tin
         from unittest import mock
         import torch.distributed as dist
         import omni_rt
+        from omni_models.memory.budget import find_room
+        from omni_platforms.collectives import DistributedGroup
+
+        def close_as_nccl_does(group, close=DistributedGroup.close):
+            dist.barrier(group.handle)
+            close(group)
 
         def attempt(**on_rank_1):
             options = {{"model": {str(tiny)!r}, "device": "cpu", "cfg_parallel_size": 2}}
@@ -114,7 +120,12 @@ def test_a_start_that_fails_on_one_machine_fails_on_both_and_leaves_no_group(tin
         attempt(model="./absent")
         attempt(attention_backend="flash-attn")
         attempt(dtype="bfloat16")
-        with mock.patch("omni_models.model.load", side_effect=OSError("bad disk") if second else None):
+        with (
+            mock.patch("omni_models.model.load", side_effect=OSError("bad disk") if second else None),
+            mock.patch.object(DistributedGroup, "close", close_as_nccl_does),
+        ):
+            attempt()
+        with mock.patch("omni_rt.runners.local.find_room", side_effect=MemoryError if second else find_room):
             attempt()
         attempt()
     """
@@ -125,7 +136,8 @@ def test_a_start_that_fails_on_one_machine_fails_on_both_and_leaves_no_group(tin
         ("EngineError rank 1 could not start: './absent' is not", "CheckpointError './absent' is not"),
         ("EngineError rank 1 could not start: attention backend", "RequestError attention backend"),
         ("RequestError ranks must start alike",) * 2,
-        ("EngineError another rank failed while loading", "EngineError OSError: bad disk"),
+        ("SharedError another rank failed while loading", "EngineError OSError: bad disk"),
+        ("SharedError another rank failed while loading", "EngineError MemoryError"),
         ("1 picture",) * 2,
     ]
     for (out, _), beginnings in zip(outputs, zip(*expected, strict=True), strict=True):
