@@ -28,7 +28,8 @@ Values = dict[Any, Any]  # by component
 
 def _painted(canvas: dict[str, Any] | None, others: list[str] | None) -> dict[str, Any]:
     if not canvas or canvas["background"] is None:
-        raise RequestError("add a picture to edit")
+        # The canvas stays empty, without a word, when the browser cannot decode a file.
+        raise RequestError("add a picture to edit, as PNG, JPEG or WebP")
     mask = Image.new("L", canvas["background"].size)
     for layer in canvas["layers"]:
         mask = ImageChops.lighter(mask, layer.getchannel("A").point(lambda alpha: 255 * (alpha > 0)))
@@ -83,7 +84,10 @@ class Form:
         if title == "Draw":
             return {}
         if title == "Ask":
-            return {"subject": gr.Image(label="Picture, if any", image_mode=None, **picture)}
+            subject: Any = gr.Image(label="Picture, if any", **picture)
+            # Undecoded, as Gradio shows nothing when it cannot read a file, and the engine says why.
+            subject.preprocess = lambda upload: upload and Path(upload.path).read_bytes()
+            return {"subject": subject}
         brush = gr.Brush(colors=[("#ff2d78", 0.6)], color_mode="fixed")
         label = "Paint what may change, or nothing"
         return {
@@ -97,7 +101,7 @@ class Form:
         options = {name: values[control] for name, control in self.options.items()}
         if "canvas" in self._sources:
             options |= _painted(values[self._sources["canvas"]], values[self._sources["others"]])
-        elif subject := values.get(self._sources.get("subject")):
+        elif (subject := values.get(self._sources.get("subject"))) is not None:
             options["image"] = [subject]
         if (seed := options["seed"].strip()).isdecimal():
             options["seed"] = int(seed)

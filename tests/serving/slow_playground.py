@@ -96,7 +96,7 @@ def test_editing_inside_a_painted_mask_and_asking(tmp_path):
         assert not field(page, "Negative prompt").count()
         page.get_by_role("tab", name="Edit").click()
         press(page, "Edit")
-        expect(field(page, "Status")).to_have_value("error: add a picture to edit")
+        expect(field(page, "Status")).to_have_value("error: add a picture to edit, as PNG, JPEG or WebP")
         page.get_by_role("tabpanel").locator("input[type=file]").first.set_input_files(
             tmp_path / "source.png"
         )
@@ -126,3 +126,10 @@ def test_editing_inside_a_painted_mask_and_asking(tmp_path):
         press(page, "Ask")
         expect(field(page, "Status")).to_have_value(re.compile("^seed 7 "))
         assert not case["expected"]["text"].startswith(field(page, "Answer").input_value())
+
+        (tmp_path / "photo.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(200))
+        press(page, "Remove Image")
+        page.get_by_role("tabpanel").locator("input[type=file]").set_input_files(tmp_path / "photo.heic")
+        expect(shown(page)).to_be_attached()
+        press(page, "Ask")
+        expect(field(page, "Status")).to_have_value(re.compile("^error: .*it is HEIC; use PNG"))
