@@ -1,4 +1,5 @@
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -11,6 +12,15 @@ HAS_GPU = torch.cuda.is_available()
 # here; the CPU then runs them only under the `triton_device` fixture.
 with mock.patch.dict(os.environ, {} if HAS_GPU else {"TRITON_INTERPRET": "1"}):
     import omni_kernels  # noqa: F401
+
+    if not HAS_GPU:
+        import interpreting
+
+        interpreting.drop_idle_work()
+
+# A shell's background job ignores Ctrl-C, and so would the programs that we send it to.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
