@@ -16,8 +16,12 @@ SHRUNK = [name for name in CASES if name not in UNSHRUNK]
     ("sizes", "names"),
     [
         ({"tensor_parallel_size": 2}, UNSHRUNK),
-        ({"tensor_parallel_size": 4}, UNSHRUNK),
-        ({"ulysses_degree": 2, "cfg_parallel_size": 2}, ["t2i_channel_floor", "think_t2i"]),
+        pytest.param({"tensor_parallel_size": 4}, UNSHRUNK, marks=pytest.mark.long),
+        pytest.param(
+            {"ulysses_degree": 2, "cfg_parallel_size": 2},
+            ["t2i_channel_floor", "think_t2i"],
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["tensor 2", "tensor 4", "ulysses 2, guidance 2"],
 )

@@ -24,7 +24,7 @@ def sizes(layout):
     return dict(zip(("tensor_parallel_size", "ulysses_degree", "cfg_parallel_size"), layout, strict=True))
 
 
-QUICK = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 2)]
+QUICK = [(2, 1, 1), (1, 2, 1), (1, 1, 2)]
 
 
 @pytest.mark.parametrize(
