@@ -151,7 +151,7 @@ def _settings(
 @with_flags(server=ServerOptions, engine=EngineOptions, other_spellings=VllmOmniOptions)
 def serve(model: Served = None, model_flag: ServedFlag = None, config: Config = None, **flags: Any) -> None:
     """Answer OpenAI's image and chat requests over HTTP."""
-    _require("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client")
+    _require("serve", "fastapi", "uvicorn", "python_multipart", "prometheus_client", "orjson", "pybase64")
     settings = _settings(model, model_flag, config, flags)
     from .server import process
 

@@ -88,8 +88,8 @@ def _user_parts(messages: object, notes: list[str]) -> list[object]:
 async def _pictures(result: Result, fields: Fields) -> list[Json]:
     start = f"data:image/{fields.output_format};base64,"
     return [
-        {"type": "image_url", "image_url": {"url": start + picture}, **figures(result, index)}
-        for index, picture in enumerate(await to_base64(result.images, fields))
+        {"type": "image_url", "image_url": {"url": url}, **figures(result, index)}
+        for index, url in enumerate(await to_base64(result.images, fields, start))
     ]
 
 

@@ -4,8 +4,8 @@ import asyncio
 import time
 import traceback
 
+import orjson
 from fastapi import Request, Response
-from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -31,7 +31,7 @@ STREAM_HEADERS = [
 def json_response(content: Json) -> Response:
     status = content["error"]["code"] if "error" in content else 200
     headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status in (429, 503) else None
-    return Response(to_json(content), status, headers, "application/json")
+    return Response(orjson.dumps(content), status, headers, "application/json")
 
 
 class Exchange(Response):
@@ -116,4 +116,4 @@ class Exchange(Response):
 
 def _event(content: Json) -> bytes:
     name = f"event: {content['type']}\n" if "type" in content else ""
-    return name.encode() + b"data: " + to_json(content) + b"\n\n"
+    return b"".join([name.encode(), b"data: ", orjson.dumps(content), b"\n\n"])

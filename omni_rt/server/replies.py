@@ -1,10 +1,11 @@
 """What the image and chat routes' replies share."""
 
 import asyncio
-import base64
 from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
+import pybase64
+from orjson import Fragment
 from PIL.Image import Image
 
 from ..pictures.encoding import encode
@@ -23,10 +24,12 @@ class Route(Protocol):
     def events(self, fields: Fields, run: Run) -> AsyncIterator[Json]: ...
 
 
-async def to_base64(pictures: list[Image], fields: Fields) -> list[str]:
-    def work(picture: Image) -> str:
+async def to_base64(pictures: list[Image], fields: Fields, prefix: str = "") -> list[Fragment]:
+    """As finished JSON strings. Python's own base64, or escaping, would keep the GIL from the engine."""
+
+    def work(picture: Image) -> Fragment:
         file = encode(picture, fields.output_format, fields.reply.get("output_compression", 100))
-        return base64.b64encode(file).decode()
+        return Fragment(b"".join([b'"', prefix.encode(), pybase64.b64encode(file), b'"']))
 
     return await asyncio.gather(*(asyncio.to_thread(work, picture) for picture in pictures))
 
