@@ -1,5 +1,6 @@
 import os
 import signal
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ HAS_GPU = torch.cuda.is_available()
 with mock.patch.dict(os.environ, {} if HAS_GPU else {"TRITON_INTERPRET": "1"}):
     import omni_kernels  # noqa: F401
 
-    if not HAS_GPU:
+    if not HAS_GPU and find_spec("triton"):
         import interpreting
 
         interpreting.drop_idle_work()
