@@ -25,7 +25,6 @@ def compile_only(kernel, *arguments, warmup, launch=JITFunction.run, **options):
     compiled = launch(kernel, *arguments, warmup=True, **options)
     code, details = compiled.asm.get("ptx") or compiled.asm["amdgcn"], compiled.metadata
     record = {
-        "gpu": name,
         "kernel": f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}",
         "wide": options.get("WIDE", False),
         "shared": details.shared,

@@ -18,20 +18,20 @@ MULTIPLYING = {
     "decode_attention._decode_split_kernel",
     "fp8_linear._fp8_linear_kernel",
 }
+QUICK = "sm_90", "gfx942"  # one of each vendor
 
 
-@pytest.fixture(scope="module")
-def compiled():
+def compile_for(name):
     script = Path(__file__).with_name("compile_for_gpu.py")
     paths = [str(script.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
-    output = subprocess.check_output([sys.executable, script, *GPUS], env=environment, text=True)
+    output = subprocess.check_output([sys.executable, script, name], env=environment, text=True)
     return [json.loads(line) for line in output.splitlines()]
 
 
-@pytest.mark.parametrize("name", GPUS)
-def test_every_kernel_compiles_and_fits(compiled, name):
-    kernels, gpu = [kernel for kernel in compiled if kernel["gpu"] == name], GPUS[name]
+@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.long) for x in GPUS])
+def test_every_kernel_compiles_and_fits(name):
+    kernels, gpu = compile_for(name), GPUS[name]
     sources = Path(omni_kernels.__file__).parent.rglob("*.py")
     with_kernels = {source.stem for source in sources if "kernel[" in source.read_text()}
     with_kernels -= {"quantize"} if name == "sm_80" else set()  # it has no FP8 type

@@ -48,7 +48,7 @@ GLM_REQUESTS = [
 
 
 @pytest.mark.parametrize(
-    "layout", [(2, 1, 1), (4, 1, 1), pytest.param((1, 2, 2), marks=pytest.mark.long)], ids=str
+    "layout", [(2, 1, 1), *(pytest.param(x, marks=pytest.mark.long) for x in [(4, 1, 1), (1, 2, 2)])], ids=str
 )
 def test_glm_image_on_cpu_ranks(tiny_glm, glm_engine, layout):
     """Four tensor ranks outnumber the prior's two key heads."""
@@ -59,7 +59,7 @@ def test_glm_image_on_cpu_ranks(tiny_glm, glm_engine, layout):
             assert_same_picture(got, expected)
 
 
-@pytest.mark.parametrize("layout", [(2, 1, 1), (1, 2, 1)], ids=str)
+@pytest.mark.parametrize("layout", [pytest.param((2, 1, 1), marks=pytest.mark.long), (1, 2, 1)], ids=str)
 def test_a_qwen_edit_on_cpu_ranks(tiny_editors, layout):
     request = SMALL | {"prompt": "x", "image": scene(9, 400), "guidance_scale": 1, "num_inference_steps": 2}
     with omni_rt.Engine(tiny_editors["2511"], device="cpu", **sizes(layout)) as split:
