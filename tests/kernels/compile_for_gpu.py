@@ -1,9 +1,8 @@
-"""Compile every kernel as each named GPU would launch it, and print a line of JSON about each."""
+"""Compile every kernel as the named GPU would launch it, and print a line of JSON about each."""
 
 import json
 import re
 import sys
-from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -39,20 +38,19 @@ def compile_only(kernel, *arguments, warmup, launch=JITFunction.run, **options):
 JITFunction.run = compile_only
 wide = {(x.op, "FP8" in x.form): x for x in samples(torch.float32) if x.op in TILED_BY_DTYPE}
 calls = [*samples(torch.bfloat16), *wide.values()]
-for name in sys.argv[1:]:
-    with posing_as_gpu(gpu := GPUS[name]) as platform:
-        target = GPUTarget("cuda" if gpu.kind is Cuda else "hip", gpu.architecture, platform.lanes)
-        driver.set_active(
-            SimpleNamespace(
-                get_current_device=partial(str, name),  # Triton keeps a compiler for each device
-                get_current_stream=lambda device: 0,
-                get_current_target=lambda target=target: target,
-            )
+with posing_as_gpu(gpu := GPUS[sys.argv[1]]) as platform:
+    target = GPUTarget("cuda" if gpu.kind is Cuda else "hip", gpu.architecture, platform.lanes)
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
         )
-        for sample in calls:
-            in_library = sample.op == "fp8_linear" and not (sample.form and platform.fp8_tiles())
-            if in_library or sample.op == "linear_gelu":
-                continue
-            options = {"backend": "triton"} if sample.op == "attention" else {}
-            *_, arguments, own = sample.to(platform.device).map(lambda x: x.as_subclass(OnGpu))
-            sample.function(*arguments, **own, **options)
+    )
+    for sample in calls:
+        in_library = sample.op == "fp8_linear" and not (sample.form and platform.fp8_tiles())
+        if in_library or sample.op == "linear_gelu":
+            continue
+        options = {"backend": "triton"} if sample.op == "attention" else {}
+        *_, arguments, own = sample.to(platform.device).map(lambda x: x.as_subclass(OnGpu))
+        sample.function(*arguments, **own, **options)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import omni_kernels
+from marks import long_except
 from posing import GPUS
 
 ATTENTION = "tiled._attention_kernel"
@@ -29,7 +30,7 @@ def compile_for(name):
     return [json.loads(line) for line in output.splitlines()]
 
 
-@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.long) for x in GPUS])
+@pytest.mark.parametrize("name", long_except(QUICK, GPUS))
 def test_every_kernel_compiles_and_fits(name):
     kernels, gpu = compile_for(name), GPUS[name]
     sources = Path(omni_kernels.__file__).parent.rglob("*.py")

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import omni_rt
+from marks import long_except
 from omni_bench.peer import level_differences
 from omni_models.context import Layout
 from pictures import assert_same_picture, scene
@@ -27,9 +28,7 @@ def sizes(layout):
 QUICK = [(2, 1, 1), (1, 2, 1), (1, 1, 2)]
 
 
-@pytest.mark.parametrize(
-    "layout", [x if x in QUICK else pytest.param(x, marks=pytest.mark.long) for x in LAYOUTS], ids=str
-)
+@pytest.mark.parametrize("layout", long_except(QUICK, LAYOUTS), ids=str)
 def test_cpu_ranks_give_the_picture_of_one(tiny, engine, layout):
     with omni_rt.Engine(tiny, device="cpu", **sizes(layout)) as split:
         results = [split.generate(**request) for request in REQUESTS]
@@ -47,9 +46,7 @@ GLM_REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "layout", [(2, 1, 1), *(pytest.param(x, marks=pytest.mark.long) for x in [(4, 1, 1), (1, 2, 2)])], ids=str
-)
+@pytest.mark.parametrize("layout", long_except([(2, 1, 1)], [(2, 1, 1), (4, 1, 1), (1, 2, 2)]), ids=str)
 def test_glm_image_on_cpu_ranks(tiny_glm, glm_engine, layout):
     """Four tensor ranks outnumber the prior's two key heads."""
     with omni_rt.Engine(tiny_glm, device="cpu", **sizes(layout)) as split:
