@@ -1,6 +1,5 @@
 """What a request may bring: pictures inline, and adapters by name. No URL is fetched, and no path opened."""
 
-import base64
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,11 @@ def inline_picture(given: object, name: str) -> bytes:
         case {"image_url": inner} | {"url": inner} | {"image": inner}:
             return inline_picture(inner, name)
         case str():
+            import pybase64  # Python's own would keep the GIL from the engine
+
             coded = given.partition(";base64,")[2] if given.startswith("data:") else given
             try:
-                return base64.b64decode("".join(coded.split()), validate=True)
+                return pybase64.b64decode(coded, ignorechars=b" \t\r\n")
             except ValueError:
                 pass
     raise RequestError(f"{name} must be an upload, a data URL or base64; this server opens no URL or path")

@@ -1,5 +1,6 @@
 """The pieces that need no server."""
 
+import base64
 import io
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from omni_bench.serve_client import read_reply
 from omni_rt import RequestError, cli
 from omni_rt.pictures.encoding import encode
 from omni_rt.pictures.input import read_picture
-from omni_rt.server.attachments import find_adapters
+from omni_rt.server.attachments import find_adapters, inline_picture
 from omni_rt.server.service import Service
 from omni_rt.server.settings import Settings
 from pictures import scene
@@ -33,6 +34,15 @@ def test_a_png_keeps_every_level(size):
             Image.open(io.BytesIO(file)).tobytes() == read_picture(file, "it").tobytes() == picture.tobytes()
         )
         assert len(zlib.decompress(file[41:-16])) == size[1] * (1 + 3 * size[0])  # Pillow allows more
+
+
+def test_base64_may_be_wrapped_in_lines_but_holds_nothing_else():
+    file = bytes(range(256))
+    wrapped = base64.encodebytes(file).decode().replace("\n", "\r\n")
+    assert inline_picture(wrapped, "image") == inline_picture(f"data:;base64, {wrapped}", "image") == file
+    for other in (wrapped + "YQ==", "é" + wrapped, "a.b.c.d"):
+        with pytest.raises(RequestError, match="image must be"):
+            inline_picture(other, "image")
 
 
 def test_adapters_are_found_by_name_and_only_in_their_folder(tmp_path):
