@@ -153,7 +153,7 @@ def model_command(
         rows = benchmark.run(setup.family, setup.options, setup.steps, effort, setup.context, setup.report)
     if others:
         free(setup.context.platform)
-        peer_ms = rows[0].get("compiled_ms")
+        peer_ms = rows[0].get("repaired_ms", rows[0].get("compiled_ms"))
         time_modes(
             setup.family.model,
             setup.options,
