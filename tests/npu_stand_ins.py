@@ -116,8 +116,8 @@ def _by_name(op):
 @cache
 def device_module():
     """`torch_npu.npu`, as far as its calls bind against the real signatures."""
-    event = SimpleNamespace(synchronize=lambda: None, wait=lambda: None)
-    stream = SimpleNamespace(record_event=lambda: event, wait_stream=lambda other: None)
+    event = SimpleNamespace(synchronize=lambda: None, wait=lambda: None, elapsed_time=lambda end_event: 1.0)
+    stream = SimpleNamespace(record_event=lambda event=event: event, wait_stream=lambda other: None)
     answers = {
         "__init__": {
             "is_available": True,
@@ -142,7 +142,9 @@ def device_module():
     calls = {
         name: answering(file, name, answer) for file in answers for name, answer in answers[file].items()
     }
-    return SimpleNamespace(**calls, device=nullcontext, Stream=lambda device: stream)
+    return SimpleNamespace(
+        **calls, device=nullcontext, Stream=lambda device: stream, Event=lambda enable_timing: event
+    )
 
 
 def _without_channels_last(function):

@@ -58,7 +58,8 @@ class Canvas:
             yield Step(
                 "denoise", picture * steps + step, self._request.num_images_per_prompt * steps, preview
             )
-        require_finite(latents, "latents")  # now, and not after the other pictures
+        if picture + 1 < self._request.num_images_per_prompt:
+            require_finite(latents, "latents")  # the decode would tell only after the other pictures
         self._finished.append(latents)
         self._skipped += cache.skipped
 

@@ -1,8 +1,6 @@
 """One rank, in this process."""
 
 import gc
-import time
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -21,6 +19,7 @@ from omni_platforms.collectives import DistributedGroup, choose_collective_backe
 from ..plan import Plan
 from ..results import Progress, Result
 from . import Broken, Runner
+from .clock import StageClock
 
 
 class LocalRunner(Runner):
@@ -89,26 +88,18 @@ class LocalRunner(Runner):
         return (yield from self._pipeline.run(request))
 
     def _run(self, request: Request) -> Generator[Progress, None, Result]:
-        durations: dict[str, float] = defaultdict(float)
-        stage, ended = "", 0.0
-        wait_for_previous = self._platform.fence()
+        clock = StageClock()
         with closing(self._steps(request)) as steps:
             while True:
-                started = time.perf_counter()
                 with self._on_device():
+                    start = self._platform.fence()
                     try:
                         step = next(steps)
                     except StopIteration as finished:
                         output = finished.value
+                        clock.catch_up()
                         break
-                    # The host stays a step ahead, so the device never idles, but catches up to time a stage.
-                    wait = self._platform.fence()
-                    (wait if step.step == step.total else wait_for_previous)()
-                    wait_for_previous = wait
-                # Within a stage the clock runs on while others take their steps, which may be ours too.
-                started = ended if step.stage == stage and self._running > 1 else started
-                stage, ended = step.stage, time.perf_counter()
-                durations[stage] += ended - started
+                    clock.add(step.stage, start, self._platform.fence(), in_company=self._running > 1)
                 preview = None if step.preview is None else partial(self._draw, step.preview)
                 yield Progress(step.stage, step.step, step.total, step.text, preview)
         peak = self._platform.peak_memory() / 2**20
@@ -117,7 +108,7 @@ class LocalRunner(Runner):
             request.seed,
             request.options(),
             output.usage,
-            dict(durations),
+            dict(clock.durations),
             peak,
             output.text,
             output.finish_reason,

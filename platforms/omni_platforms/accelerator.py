@@ -6,14 +6,25 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from math import inf
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from .base import Copier, Platform
+from .base import Copier, Fence, Platform
 
 LEFT_TO_LIBRARIES = 2**30  # their kernels and handles are outside torch's allocator
+
+
+class _Event:
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self._event = module.current_stream(device).record_event(module.Event(enable_timing=True))
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def seconds_since(self, earlier: Self) -> float:
+        return earlier._event.elapsed_time(self._event) / 1e3
 
 
 class Accelerator(Platform):
@@ -102,5 +113,5 @@ class Accelerator(Platform):
     def activated(self) -> AbstractContextManager[object]:
         return self._module().device(self.device.index)
 
-    def fence(self) -> Callable[[], None]:
-        return self._module().current_stream(self.device).record_event().synchronize
+    def fence(self) -> Fence:
+        return _Event(self._module(), self.device)

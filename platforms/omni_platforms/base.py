@@ -1,10 +1,11 @@
 """What a platform must answer. The defaults suit a device that runs each call before it returns."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,6 +43,26 @@ class Copier(Protocol):
 
     def __call__(self, target: Tensor, source: Tensor) -> Callable[[], None]:
         """Return a function that makes further work wait for this copy."""
+
+
+class Fence(Protocol):
+    """The moment at which the device finishes the work that was queued before it."""
+
+    def wait(self) -> None: ...
+
+    def seconds_since(self, earlier: Self) -> float:
+        """Once it has been waited for."""
+
+
+class _Now:
+    def __init__(self) -> None:
+        self._seconds = time.perf_counter()
+
+    def wait(self) -> None:
+        return None
+
+    def seconds_since(self, earlier: Self) -> float:
+        return self._seconds - earlier._seconds
 
 
 class Platform(ABC):
@@ -150,9 +171,8 @@ class Platform(ABC):
         """Keep torch from choosing kernels that must plan for every new shape."""
         return nullcontext()
 
-    def fence(self) -> Callable[[], None]:
-        """Return a function that waits for all the work queued so far."""
-        return lambda: None
+    def fence(self) -> Fence:
+        return _Now()
 
     def recorder(self) -> Recorder | None:
         return None
@@ -183,4 +203,4 @@ class Platform(ABC):
         return None
 
     def synchronize(self) -> None:
-        self.fence()()
+        self.fence().wait()

@@ -88,6 +88,8 @@ class Autoencoder(nn.Module):
         with self.context.platform.varying_shapes():
             tiler = self._tiler(len(patches) * self.patch_pixels**2, cell=1)
             pixels = self.decoder(latents[None].to(self.context.dtype), tiler)[0]
+        # A check waits for the device, so it comes last: a new size is planned during the last step.
+        require_finite(patches, "latents")
         require_finite(pixels, "decoded pixels")
         levels = (pixels.float() / 2 + 0.5).clamp(0, 1) * 255
         levels = (levels if self.truncates_levels else levels.round()).to(torch.uint8)

@@ -161,7 +161,7 @@ class TokenDecoder:
         copies = ((token.to("cpu", non_blocking=True), fence()) for token in tokens)
         for current, _next_is_queued in pairwise(chain(copies, [None])):
             assert current is not None
-            token, wait = current
-            wait()
+            token, copied = current
+            copied.wait()
             require_valid(int(token))
             yield int(token)

@@ -1,0 +1,60 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import omni_rt
+from omni_models.autoencoder.convolutional import Decoder
+from omni_models.qwen_image.denoiser import Denoiser
+from omni_platforms.cpu import Cpu
+from omni_rt.runners.clock import StageClock
+from tiny_checkpoint import SMALL
+
+
+@dataclass
+class FenceAt:
+    seconds: float
+    waits: list
+
+    def wait(self):
+        self.waits.append(self)
+
+    def seconds_since(self, earlier):
+        assert self in self.waits
+        return self.seconds - earlier.seconds
+
+
+@pytest.mark.parametrize(("in_company", "prior"), [(False, 5), (True, 9)])
+def test_a_stage_takes_its_steps_and_in_company_the_time_between_them(in_company, prior):
+    clock, waits = StageClock(), []
+    for stage, start, end in [("encode", 0, 1), ("prior", 2, 4), ("prior", 8, 11), ("denoise", 20, 27)]:
+        clock.add(stage, FenceAt(start, waits), FenceAt(end, waits), in_company)
+    assert [fence.seconds for fence in waits] == [1, 4, 11]
+    clock.catch_up()
+    assert clock.durations == {"encode": 1, "prior": prior, "denoise": 7}
+
+
+def test_the_decode_is_queued_before_the_host_waits_for_the_last_step(tiny, monkeypatch):
+    queued, waits, waited_at_decode = [], [], []
+
+    def predict(*arguments):
+        queued.append("step")
+        return real_predict(*arguments)
+
+    def decode(*arguments):
+        waited_at_decode.extend(fence.seconds for fence in waits)
+        return real_decode(*arguments)
+
+    def read_back(x):
+        waits.append(FenceAt(len(queued), waits))
+        return real_isfinite(x)
+
+    real_predict, real_decode, real_isfinite = Denoiser.forward, Decoder.forward, torch.Tensor.isfinite
+    with omni_rt.Engine(tiny, device="cpu") as engine:
+        monkeypatch.setattr(Denoiser, "forward", predict)
+        monkeypatch.setattr(Decoder, "forward", decode)
+        monkeypatch.setattr(torch.Tensor, "isfinite", read_back)
+        monkeypatch.setattr(Cpu, "fence", lambda self: FenceAt(len(queued), waits))
+        result = engine.generate("x", **SMALL)
+    assert max(waited_at_decode) == len(queued) - 1 == 2
+    assert result.stage_durations == {"encode": 0, "denoise": 3, "decode": 0}  # a step is a second here
