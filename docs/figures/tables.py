@@ -122,8 +122,6 @@ def tokens() -> Iterator[Cells]:
 @table
 def modes() -> Iterator[Cells]:
     for run, name in FAMILIES.items():
-        peer = rows(run, "A guided step")[0] if run in BESIDE_DIFFUSERS else {}
-        peer_ms = peer.get("repaired_ms", peer.get("compiled_ms"))
         for row in rows(run, "Other modes"):
             yield {
                 "Model": name,
@@ -131,8 +129,8 @@ def modes() -> Iterator[Cells]:
                 "Limit, GiB": cell(row["memory_limit_gib"]),
                 "Request, s": cell(row["request_s"], 2),
                 "Peak, GiB": cell(row["peak_GiB"], 1),
-                "Step, ms": cell(peer_ms and row["step_ms"], 1),
-                "Against compiled": cell(peer_ms and peer_ms / row["step_ms"], 2, "x"),
+                "Step, ms": cell(row["step_ms"] if run in BESIDE_DIFFUSERS else None, 1),
+                "Against compiled": cell(row.get("vs_compiled"), 2, "x"),
                 "Prior's token, ms": cell(row.get("token_ms"), 2),
                 "Peak at 2560x1440, GiB": cell(row.get("large_GiB"), 1),
             }
