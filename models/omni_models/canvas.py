@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from .autoencoder import Autoencoder
-from .latents import draw_noise, require_finite
+from .latents import draw_noise, require_finite, to_patches
 from .masking import feather, paste_inside, touched_cells
 from .request import Output, Request, Step
 from .step_cache import StepCache
@@ -43,10 +43,12 @@ class Canvas:
     ) -> Generator[Step, None, None]:
         """`predict` gives each branch's velocity, and `guide` makes one of them."""
         picture, steps = len(self._finished), len(sigmas) - 1
+        context = self._autoencoder.context
         if noise is None:
-            noise = draw_noise(self._request.seed + picture, self._autoencoder.channels, self.grid)
-        latents = noise = noise.to(self._autoencoder.context.device)
-        cache = StepCache(self._request.cache_threshold, steps, self._autoencoder.context.groups.everyone)
+            drawn = draw_noise(self._request.seed + picture, self._autoencoder.channels, self.grid)
+            noise = to_patches(context.upload(drawn))
+        latents = noise = context.upload(noise)
+        cache = StepCache(self._request.cache_threshold, steps, context.groups.everyone)
         for step, modulation in enumerate(modulations, 1):
             run = partial(predict, latents, modulation)
             velocity = guide(cache(step - 1, latents, run, must_run=step - 1 in new_branches_at))

@@ -92,6 +92,10 @@ class Context:
     def device(self) -> torch.device:
         return self.platform.device
 
+    def upload(self, x: torch.Tensor) -> torch.Tensor:
+        """To the device, without waiting for the work that is queued there."""
+        return x.to(self.device, non_blocking=True)
+
     def fp8(self, sensitive: bool = False) -> torch.dtype | None:
         """The type of a block's matrix, if it is quantised."""
         quantised = self.quantization == "fp8-all" or (self.quantization == "fp8" and not sensitive)

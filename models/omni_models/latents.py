@@ -14,10 +14,10 @@ Size = tuple[int, int]  # width, height
 
 
 def draw_noise(seed: int, channels: int, grid: Grid) -> Tensor:
-    """As patches. On the CPU in float32, so that a seed means the same on every device and rank."""
+    """`[channels, height, width]`. On the CPU in float32, so that a seed means the same everywhere."""
     generator = torch.Generator().manual_seed(seed)
     shape = (channels, PATCH * grid[0], PATCH * grid[1])
-    return to_patches(torch.randn(shape, generator=generator, dtype=torch.float32))
+    return torch.randn(shape, generator=generator, dtype=torch.float32)
 
 
 def to_patches(latents: Tensor) -> Tensor:

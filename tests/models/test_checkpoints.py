@@ -76,6 +76,7 @@ def test_a_missing_or_truncated_file_is_named(copy, pattern, damage):
         ("scheduler/scheduler_config.json", {"use_karras_sigmas": True}, "use_karras_sigmas"),
         ("scheduler/scheduler_config.json", {"num_train_timesteps": 500}, "num_train_timesteps"),
         ("scheduler/scheduler_config.json", {"_class_name": "UniPCMultistepScheduler"}, "UniPC"),
+        ("text_encoder/config.json", {"use_sliding_window": True, "max_window_layers": 1}, "sliding_window"),
     ],
 )
 def test_a_config_that_we_cannot_honour_is_refused(copy, file, changes, message):

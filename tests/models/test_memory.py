@@ -18,7 +18,7 @@ from omni_bench.peer import level_differences
 from omni_models.autoencoder import Autoencoder
 from omni_models.checkpoint.loading import weights_size
 from omni_models.context import Context
-from omni_models.latents import draw_noise
+from omni_models.latents import draw_noise, to_patches
 from omni_models.memory.budget import Budget, Workspace
 from omni_models.memory.pager import Pager
 from omni_models.memory.placement import Placement, Stack
@@ -216,7 +216,7 @@ def both_ways(model, work, room):
 
 def test_without_group_norms_tiles_are_exact(tiny_editors):
     def work(autoencoder: Autoencoder):
-        picture = autoencoder.decode(draw_noise(0, 16, (26, 41)), (26, 41))
+        picture = autoencoder.decode(to_patches(draw_noise(0, 16, (26, 41))), (26, 41))
         return picture, autoencoder.encode(scene(416, 656), (416, 656))
 
     (whole, latents), (tiled, tiled_latents) = both_ways(tiny_editors["2511"], work, 0)
@@ -226,7 +226,7 @@ def test_without_group_norms_tiles_are_exact(tiny_editors):
 
 def test_with_group_norms_tiles_leave_no_seam(tiny_glm):
     """Latents that repeat must give a picture that does, wherever the tiles meet."""
-    latents = draw_noise(0, 16, (26, 1)).view(26, 1, -1).repeat(1, 41, 1).flatten(0, 1)
+    latents = to_patches(draw_noise(0, 16, (26, 1))).view(26, 1, -1).repeat(1, 41, 1).flatten(0, 1)
     whole, tiled = both_ways(tiny_glm, lambda autoencoder: autoencoder.decode(latents, (26, 41)), 0)
     inner = [tiled.crop((left, 0, left + 480, 416)) for left in (80, 96)]
     assert_same_picture(*inner)

@@ -69,9 +69,36 @@ def test_prompts_in_one_bucket_share_a_recording(tiny, engine, monkeypatch):
     with omni_rt.Engine(tiny, device="cpu") as replaying:
         for length, expected in plain.items():
             assert replaying.generate("7" * length, **SMALL).images == expected
-        assert platform.recorded == 1
+        assert platform.recorded == 2  # the prompt encoder and the denoiser
         replaying.generate("7" * 22, **SMALL)
-        assert platform.recorded == 2
+        assert platform.recorded == 3
+
+
+def test_the_prompt_encoder_replays_all_but_long_prompts(tiny, monkeypatch):
+    platform = RecordingCpu()
+    monkeypatch.setattr("omni_rt.runners.local.platform_of", lambda device: platform)
+    around, recorded = 34 + 5, []  # the template's tokens; a digit is one
+    with omni_rt.Engine(tiny, device="cpu") as engine:
+        for tokens in (around, 128, 129, 512, 513):
+            engine.generate("7" * (tokens - around), **SMALL)
+            recorded.append(platform.recorded)
+    assert recorded == [1, 1, 2, 3, 3]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_the_host_waits_for_nothing_until_the_first_step_is_queued(tiny):
+    def on_progress(progress):
+        if progress.stage == "denoise":
+            torch.cuda.set_sync_debug_mode("default")
+
+    with omni_rt.Engine(tiny) as engine:
+        expected = engine.generate("a prompt", **SMALL).images
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert engine.generate("a prompt", **SMALL, on_progress=on_progress).images == expected
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu
@@ -85,6 +112,19 @@ def test_graphs_give_the_plain_pictures(tiny, backend, monkeypatch):
     def draw_all():
         with omni_rt.Engine(tiny, attention_backend=backend) as engine:
             return [engine.generate(**request).images[0].tobytes() for request in requests]
+
+    replayed = draw_all()
+    monkeypatch.setattr(type(platform_of(torch.device("cuda", 0))), "recorder", lambda self: None)
+    assert replayed == draw_all()
+
+
+@pytest.mark.gpu
+def test_a_replayed_encoder_sees_each_edits_own_source(tiny_editors, monkeypatch):
+    sources = [scene(64, 96, 0), scene(96, 64, 1), scene(64, 96, 2)]
+
+    def draw_all():
+        with omni_rt.Engine(tiny_editors["2511"]) as engine:
+            return [engine.generate("an edit", image=source, **SMALL).images for source in sources]
 
     replayed = draw_all()
     monkeypatch.setattr(type(platform_of(torch.device("cuda", 0))), "recorder", lambda self: None)

@@ -13,7 +13,7 @@ from torch import Tensor
 from omni_models.checkpoint.loading import Component, load
 from omni_models.checkpoint.source import Checkpoint
 from omni_models.context import Context
-from omni_models.latents import Size, draw_noise, from_patches
+from omni_models.latents import Size, draw_noise, to_patches
 from omni_models.layers.embeddings import Grid
 from omni_models.layers.joint_attention import Heads
 
@@ -121,5 +121,5 @@ class DiffusersFamily(Family):
     def noise(self, request: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """As patches and as a grid. Unless in float32, diffusers would draw other noise from the seed."""
         grid = grid_of((request["width"], request["height"]))
-        patches = draw_noise(request["seed"], len(self.model.autoencoder_config.latents_mean), grid)
-        return patches[None], from_patches(patches, grid)[None]
+        latents = draw_noise(request["seed"], len(self.model.autoencoder_config.latents_mean), grid)
+        return to_patches(latents)[None], latents[None]

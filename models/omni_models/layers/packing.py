@@ -72,17 +72,17 @@ def pack(
     places, queries = _interleave(lengths, context)
     (prefix_places, *key_places), keys = _interleave([list(map(len, slots)), *lengths], context)
     padded = (F.pad(torch.cat(list(a)), (0, 0, 0, n[-1])) for a, n in zip(angles, lengths, strict=True))
-    streams = map(StreamRows, places, key_places, (rotation(turns.to(context.device)) for turns in padded))
-    return Packing(tuple(streams), queries, keys, torch.cat(slots).to(context.device), prefix_places)
+    streams = map(StreamRows, places, key_places, (rotation(context.upload(turns)) for turns in padded))
+    return Packing(tuple(streams), queries, keys, context.upload(torch.cat(slots)), prefix_places)
 
 
 def _interleave(lengths: list[list[int]], context: Context) -> tuple[list[Tensor], Sequences]:
     """From `lengths[stream][sequence]`, each stream's places once the rows are ordered by sequence."""
     by_sequence = torch.tensor(lengths).T
     runs = torch.arange(int(by_sequence.sum())).split(by_sequence.flatten().tolist())
-    places = [torch.cat(runs[stream :: len(lengths)]).to(context.device) for stream in range(len(lengths))]
-    sequences = Sequences.of(by_sequence.sum(1).tolist(), context.device)
-    return places, sequences._replace(longest=round_up(sequences.longest, LONGEST_BUCKET))
+    places = [context.upload(torch.cat(runs[stream :: len(lengths)])) for stream in range(len(lengths))]
+    offsets, longest, rows = Sequences.of(by_sequence.sum(1).tolist(), "cpu")
+    return places, Sequences(context.upload(offsets), round_up(longest, LONGEST_BUCKET), rows)
 
 
 def round_up(n: int, multiple: int) -> int:

@@ -104,24 +104,25 @@ class Denoiser(nn.Module):
         self, prompts: Sequence[Tensor], grid: Grid, sources: Sequence[tuple[Tensor, Grid]] = ()
     ) -> Conditioning:
         """Prepare a branch for each encoded prompt, over a `grid` of patches and those of the sources."""
-        device, ulysses = self.context.device, self.context.groups.ulysses
+        upload, ulysses = self.context.upload, self.context.groups.ulysses
         grids = [grid, *(own for _, own in sources)]
         # Positions are (frame, row, column). A grid is centred in its frame; text runs on diagonally.
         centres = [
             torch.tensor([-frame, (rows + 1) // 2, (columns + 1) // 2])
             for frame, (rows, columns) in enumerate(grids)
         ]
-        positions = torch.cat([cells(each) - centre for each, centre in zip(grids, centres, strict=True)])
-        diagonals = [max(map(max, grids)) // 2 + torch.arange(len(prompt)) for prompt in prompts]
+        positions = upload(torch.cat([cells(each) - c for each, c in zip(grids, centres, strict=True)]))
+        diagonal = upload(max(map(max, grids)) // 2 + torch.arange(max(map(len, prompts))))
+        along_diagonal = self._angles(diagonal[:, None].expand(-1, 3))
         image_angles = [self._angles(positions)] * len(prompts)
-        text_angles = [self._angles(diagonal[:, None].expand(-1, 3)) for diagonal in diagonals]
+        text_angles = [along_diagonal[: len(prompt)] for prompt in prompts]
         packing = pack([image_angles, text_angles], [1, TEXT_BUCKET], self.context)
 
         text = self.text_in(self.text_norm(packing.streams[TEXT].own(torch.cat(list(prompts)), ulysses)))
         patches = torch.cat([text.new_empty(0, self.config.in_channels), *(x.to(text) for x, _ in sources)])
         is_source = None
         if self.config.zero_cond_t:
-            frames = positions[:, 0].repeat(len(prompts)).to(device)
+            frames = positions[:, 0].repeat(len(prompts))
             is_source = packing.streams[IMAGE].own((frames > 0).int(), ulysses)
         # A new size can need a new kernel for a step's last product, and loading one waits for the device.
         # Done now, it leaves the first step queued for the recording to hide behind.
@@ -152,7 +153,7 @@ class Denoiser(nn.Module):
     def _modulate(self, levels: tuple[float, ...], adapter_identity: object) -> tuple[Tensor, Tensor]:
         """At each level, and then at 0. Where the weights must be streamed, the results are remembered."""
         device, key = self.context.device, (levels, adapter_identity)
-        times = 1000 * torch.tensor([*levels, 0], dtype=torch.float32, device=device)
+        times = 1000 * self.context.upload(torch.tensor([*levels, 0], dtype=torch.float32))
         time = F.silu(
             self.time_out(
                 F.silu(self.time_in(timestep_features(times, TIME_FEATURES).to(self.context.dtype)))

@@ -28,7 +28,7 @@ from .autoencoder import QwenAutoencoderConfig
 from .config import DenoiserConfig
 from .denoiser import Denoiser
 from .pipeline import QwenImagePipeline
-from .prompt_encoder import PromptEncoder
+from .prompt_encoder import PromptEncoder, graph_elements
 from .template import VARIANTS
 from .tokenizer import SOURCE_PIXELS, PromptTokenizer, scaled_to
 
@@ -50,7 +50,10 @@ def _read_encoder_config(checkpoint: Checkpoint) -> Qwen2_5_VLConfig:
     if "text_config" in stored:  # the rest repeats it in an older spelling, which transformers warns about
         stored = {part: stored.get(part) for part in ("text_config", "vision_config")}
     with checkpoint.reading("text_encoder/config.json"):
-        return Qwen2_5_VLConfig.from_dict(stored)
+        config = Qwen2_5_VLConfig.from_dict(stored)
+        if set(config.text_config.layer_types) != {"full_attention"}:
+            raise ValueError("use_sliding_window is not supported")
+    return config
 
 
 class QwenImage(Model):
@@ -106,8 +109,10 @@ class QwenImage(Model):
         patches = (pixels + sources * SOURCE_PIXELS) // autoencoder.patch_pixels**2
         cells = sources * self.variant.seen_pixels // CELL_PIXELS
         text = min(len(request.prompt), self.variant.most_tokens) + cells
-        rows = (1 + (request.guidance_scale > 1)) * (patches + round_up(text + 1, LONGEST_BUCKET))
+        branches = 1 + (request.guidance_scale > 1)
+        rows = branches * (patches + round_up(text + 1, LONGEST_BUCKET))
         kept = config.modulation_elements(request.num_inference_steps) + self._lora_elements(request)
+        kept += graph_elements(self.encoder_config, branches, self.variant.opening_tokens + text)
         maps = autoencoder.map_elements(max(pixels, SOURCE_PIXELS if sources else 0))
         return Workspace(rows * config.width * LIVE_WIDTHS, kept, *maps)
 

@@ -6,14 +6,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLTextModel
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
 from ..context import Context
 from ..layers.embeddings import token_positions
+from ..layers.packing import round_up
+from ..layers.replay import Replayed
 from ..memory.placement import Stack
 from .tokenizer import Seen
+
+ENCODER = "prompt encoder"  # the name of its stack
+TOKEN_BUCKET = 128  # two prompts this long take about as long as reading the weights
+MOST_REPLAYED = 512  # tokens; longer prompts keep the device busy without a graph
+LIVE_MLP_WIDTHS = 4
+
+
+def graph_elements(config: Qwen2_5_VLConfig, prompts: int, tokens: int) -> int:
+    """What the graph for such prompts keeps to itself, at most."""
+    rows = prompts * min(round_up(tokens, TOKEN_BUCKET), MOST_REPLAYED)
+    return rows * LIVE_MLP_WIDTHS * config.text_config.intermediate_size
 
 
 def _with_real_rotary(model: Any, context: Context) -> Any:
@@ -40,7 +52,9 @@ class PromptEncoder(nn.Module):
         own = deepcopy(config)
         own.num_hidden_layers = len(self.own_layers)
         own.layer_types = [config.layer_types[layer] for layer in self.own_layers]
+        own._attn_implementation = "sdpa"
         self.model = _with_real_rotary(Qwen2_5_VLTextModel(own), context)
+        self._replayed = Replayed(self._layers, context, [ENCODER], recordable=True)
         self.visual = None
         if sees and group.rank == 0:
             self.visual = _with_real_rotary(
@@ -53,7 +67,7 @@ class PromptEncoder(nn.Module):
 
     def stacks(self) -> list[Stack]:
         return [
-            Stack("prompt encoder", "encode", self.model.layers),
+            Stack(ENCODER, "encode", self.model.layers),
             Stack("its embedding", "embed", [self.model.embed_tokens]),
             Stack("vision tower", "see", [] if self.visual is None else self.visual.blocks),
         ]
@@ -61,20 +75,26 @@ class PromptEncoder(nn.Module):
     def forward(self, prompts: Sequence[Sequence[int]], seen: Seen | None) -> list[Tensor]:
         """The last hidden state, `[tokens, width]`, of each list of token ids."""
         context, group = self.context, self.context.groups.everyone
-        # Attention is causal, so padding on the right needs no mask.
-        ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True).to(context.device)
-        positions = None
+        length = round_up(max(map(len, prompts)), TOKEN_BUCKET)
+        padded = [[*prompt, *[0] * (length - len(prompt))] for prompt in prompts]  # no token sees ahead
+        ids, positions = context.upload(torch.tensor(padded)), None
         if seen is not None:  # the prompts differ only after the pictures, where all is text
-            positions = token_positions(max(prompts, key=len), seen.cell_id, seen.cell_grids)
-            positions = positions.T[:, None].expand(-1, len(prompts), -1).to(context.device)
+            positions = token_positions(padded[0], seen.cell_id, seen.cell_grids)
+            positions = context.upload(positions).T[:, None].repeat(1, len(prompts), 1)
         with context.platform.varying_shapes():
             hidden = self._embed(ids, seen)
+        layers = self._replayed if length <= MOST_REPLAYED else self._layers
         for rank in range(group.size):
             if rank == group.rank:
-                with context.platform.varying_shapes():
-                    hidden = self.model(inputs_embeds=hidden, position_ids=positions, use_cache=False)[0]
+                hidden = layers(hidden, positions)
             hidden = group.broadcast(hidden, source=rank)
         return [states[: len(prompt)] for states, prompt in zip(hidden, prompts, strict=True)]
+
+    def _layers(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
+        # Without a mask SDPA is causal. transformers would make one while recording, and get other bits.
+        inputs = {"position_ids": positions, "attention_mask": {"full_attention": None}}
+        with self.context.platform.varying_shapes():
+            return self.model(inputs_embeds=hidden, **inputs, use_cache=False)[0]
 
     def _embed(self, ids: Tensor, seen: Seen | None) -> Tensor:
         if self.model.embed_tokens is None:
