@@ -93,7 +93,7 @@ class Context:
         return self.platform.device
 
     def upload(self, x: torch.Tensor) -> torch.Tensor:
-        """To the device, without waiting for the work that is queued there."""
+        """To the device. Where the driver allows, without waiting for the work that is queued there."""
         return x.to(self.device, non_blocking=True)
 
     def fp8(self, sensitive: bool = False) -> torch.dtype | None:

@@ -214,6 +214,13 @@ def both_ways(model, work, room):
     return results
 
 
+def test_ordinary_prompts_need_what_an_empty_one_does():
+    """Or under a limit each would move the weights."""
+    model = open_model("Qwen/Qwen-Image", dummy=True)
+    requests = [model.resolve({"prompt": "7" * length})[0] for length in (0, 120, 255)]
+    assert len({model.workspace(request, torch.bfloat16) for request in requests}) == 1
+
+
 def test_without_group_norms_tiles_are_exact(tiny_editors):
     def work(autoencoder: Autoencoder):
         picture = autoencoder.decode(to_patches(draw_noise(0, 16, (26, 41))), (26, 41))

@@ -61,11 +61,18 @@ def test_ranks_record_alike_wherever_their_allocators_put_a_new_tensor(ranks, re
     assert platform.recorded == recorded
 
 
-def test_prompts_in_one_bucket_share_a_recording(tiny, engine, monkeypatch):
-    plain = {length: engine.generate("7" * length, **SMALL).images for length in (1, 9, 21)}
+def record_on_the_cpu(monkeypatch, denoiser=True):
     platform = RecordingCpu()
     monkeypatch.setattr("omni_rt.runners.local.platform_of", lambda device: platform)
     monkeypatch.setattr(BACKENDS["sdpa"], "RECORDABLE", True)
+    if not denoiser:
+        monkeypatch.setattr("omni_models.qwen_image.pipeline.Replayed", lambda function, *_: function)
+    return platform
+
+
+def test_prompts_in_one_bucket_share_a_recording(tiny, engine, monkeypatch):
+    plain = {length: engine.generate("7" * length, **SMALL).images for length in (1, 9, 21)}
+    platform = record_on_the_cpu(monkeypatch)
     with omni_rt.Engine(tiny, device="cpu") as replaying:
         for length, expected in plain.items():
             assert replaying.generate("7" * length, **SMALL).images == expected
@@ -75,8 +82,7 @@ def test_prompts_in_one_bucket_share_a_recording(tiny, engine, monkeypatch):
 
 
 def test_the_prompt_encoder_replays_all_but_long_prompts(tiny, monkeypatch):
-    platform = RecordingCpu()
-    monkeypatch.setattr("omni_rt.runners.local.platform_of", lambda device: platform)
+    platform = record_on_the_cpu(monkeypatch, denoiser=False)
     around, recorded = 34 + 5, []  # the template's tokens; a digit is one
     with omni_rt.Engine(tiny, device="cpu") as engine:
         for tokens in (around, 128, 129, 512, 513):
@@ -85,9 +91,21 @@ def test_the_prompt_encoder_replays_all_but_long_prompts(tiny, monkeypatch):
     assert recorded == [1, 1, 2, 3, 3]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_replayed_encoder_sees_each_edits_own_source(tiny_editors, device, monkeypatch):
+    if device == "cpu":
+        record_on_the_cpu(monkeypatch, denoiser=False)
+    request = SMALL | {"prompt": "an edit", "num_inference_steps": 1}
+    with omni_rt.Engine(tiny_editors["2511"], device=device) as engine:
+        recorded = engine.generate(image=scene(64, 96, 0), **request).images
+        engine._scheduler._runner._budget.drop_caches()
+        engine.generate(image=scene(96, 64, 1), **request)
+        assert engine.generate(image=scene(64, 96, 0), **request).images == recorded
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_the_host_waits_for_nothing_until_the_first_step_is_queued(tiny):
+def test_no_copy_waits_for_the_device_until_the_first_step_is_queued(tiny):
     def on_progress(progress):
         if progress.stage == "denoise":
             torch.cuda.set_sync_debug_mode("default")
@@ -112,19 +130,6 @@ def test_graphs_give_the_plain_pictures(tiny, backend, monkeypatch):
     def draw_all():
         with omni_rt.Engine(tiny, attention_backend=backend) as engine:
             return [engine.generate(**request).images[0].tobytes() for request in requests]
-
-    replayed = draw_all()
-    monkeypatch.setattr(type(platform_of(torch.device("cuda", 0))), "recorder", lambda self: None)
-    assert replayed == draw_all()
-
-
-@pytest.mark.gpu
-def test_a_replayed_encoder_sees_each_edits_own_source(tiny_editors, monkeypatch):
-    sources = [scene(64, 96, 0), scene(96, 64, 1), scene(64, 96, 2)]
-
-    def draw_all():
-        with omni_rt.Engine(tiny_editors["2511"]) as engine:
-            return [engine.generate("an edit", image=source, **SMALL).images for source in sources]
 
     replayed = draw_all()
     monkeypatch.setattr(type(platform_of(torch.device("cuda", 0))), "recorder", lambda self: None)

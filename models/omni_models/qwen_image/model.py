@@ -109,10 +109,9 @@ class QwenImage(Model):
         patches = (pixels + sources * SOURCE_PIXELS) // autoencoder.patch_pixels**2
         cells = sources * self.variant.seen_pixels // CELL_PIXELS
         text = min(len(request.prompt), self.variant.most_tokens) + cells
-        branches = 1 + (request.guidance_scale > 1)
-        rows = branches * (patches + round_up(text + 1, LONGEST_BUCKET))
+        rows = (1 + (request.guidance_scale > 1)) * (patches + round_up(text + 1, LONGEST_BUCKET))
         kept = config.modulation_elements(request.num_inference_steps) + self._lora_elements(request)
-        kept += graph_elements(self.encoder_config, branches, self.variant.opening_tokens + text)
+        kept += graph_elements(self.encoder_config)
         maps = autoencoder.map_elements(max(pixels, SOURCE_PIXELS if sources else 0))
         return Workspace(rows * config.width * LIVE_WIDTHS, kept, *maps)
 

@@ -22,10 +22,9 @@ MOST_REPLAYED = 512  # tokens; longer prompts keep the device busy without a gra
 LIVE_MLP_WIDTHS = 4
 
 
-def graph_elements(config: Qwen2_5_VLConfig, prompts: int, tokens: int) -> int:
-    """What the graph for such prompts keeps to itself, at most."""
-    rows = prompts * min(round_up(tokens, TOKEN_BUCKET), MOST_REPLAYED)
-    return rows * LIVE_MLP_WIDTHS * config.text_config.intermediate_size
+def graph_elements(config: Qwen2_5_VLConfig) -> int:
+    """What the largest graph keeps. Every request counts it, or a longer prompt would move the weights."""
+    return 2 * MOST_REPLAYED * LIVE_MLP_WIDTHS * config.text_config.intermediate_size
 
 
 def _with_real_rotary(model: Any, context: Context) -> Any:
@@ -54,7 +53,7 @@ class PromptEncoder(nn.Module):
         own.layer_types = [config.layer_types[layer] for layer in self.own_layers]
         own._attn_implementation = "sdpa"
         self.model = _with_real_rotary(Qwen2_5_VLTextModel(own), context)
-        self._replayed = Replayed(self._layers, context, [ENCODER], recordable=True)
+        self._replayed = Replayed(self._layers, context, [ENCODER])
         self.visual = None
         if sees and group.rank == 0:
             self.visual = _with_real_rotary(
