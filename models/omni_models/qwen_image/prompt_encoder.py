@@ -18,7 +18,7 @@ from .tokenizer import Seen
 
 ENCODER = "prompt encoder"  # the name of its stack
 TOKEN_BUCKET = 128  # two prompts this long take about as long as reading the weights
-MOST_REPLAYED = 512  # tokens; longer prompts keep the device busy without a graph
+MOST_REPLAYED = 512  # tokens; with more, a graph keeps more memory and gains less
 LIVE_MLP_WIDTHS = 4
 
 
@@ -90,7 +90,7 @@ class PromptEncoder(nn.Module):
         return [states[: len(prompt)] for states, prompt in zip(hidden, prompts, strict=True)]
 
     def _layers(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
-        # Without a mask SDPA is causal. transformers would make one while recording, and get other bits.
+        # Without a mask SDPA is causal. transformers 5.17 would make one while recording, for other bits.
         inputs = {"position_ids": positions, "attention_mask": {"full_attention": None}}
         with self.context.platform.varying_shapes():
             return self.model(inputs_embeds=hidden, **inputs, use_cache=False)[0]
