@@ -29,7 +29,7 @@ class Canvas:
         self.grid = autoencoder.grid(size)
         if request.mask_image is not None:
             self._source = autoencoder.encode(request.image[0], size)
-            self._free = touched_cells(request.mask_image, *self.grid).to(self._source.device)[:, None]
+            self._free = autoencoder.context.upload(touched_cells(request.mask_image, *self.grid))[:, None]
             self._weights = feather(request.mask_image)
 
     def denoise(
@@ -41,13 +41,13 @@ class Canvas:
         noise: Tensor | None = None,
         new_branches_at: Collection[int] = (),
     ) -> Generator[Step, None, None]:
-        """`predict` gives each branch's velocity, and `guide` makes one of them."""
+        """`predict` gives each branch's velocity, and `guide` makes one of them. `noise` is on the device."""
         picture, steps = len(self._finished), len(sigmas) - 1
         context = self._autoencoder.context
         if noise is None:
             drawn = draw_noise(self._request.seed + picture, self._autoencoder.channels, self.grid)
             noise = to_patches(context.upload(drawn))
-        latents = noise = context.upload(noise)
+        latents = noise
         cache = StepCache(self._request.cache_threshold, steps, context.groups.everyone)
         for step, modulation in enumerate(modulations, 1):
             run = partial(predict, latents, modulation)

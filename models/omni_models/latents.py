@@ -33,7 +33,7 @@ def from_patches(patches: Tensor, grid: Grid) -> Tensor:
 
 def to_pixels(picture: Image.Image, context: Context) -> Tensor:
     """`[3, height, width]` in [-1, 1]."""
-    levels = torch.from_numpy(np.array(picture)).to(context.device)
+    levels = context.upload(torch.from_numpy(np.array(picture)))
     return (levels.permute(2, 0, 1).float() / 255 * 2 - 1).to(context.dtype)
 
 

@@ -80,7 +80,7 @@ class Autoencoder(nn.Module):
             latents, log_variance = self.encoder(pixels[None], tiler)[0].float().chunk(2)
         if noise is not None:
             draw = torch.randn(latents.shape, generator=noise, dtype=torch.float32)
-            latents = latents + (log_variance / 2).exp() * draw.to(latents.device)
+            latents = latents + (log_variance / 2).exp() * self.context.upload(draw)
         return to_patches((latents - self.mean) / self.std)
 
     def decode(self, patches: Tensor, grid: Grid) -> Image.Image:

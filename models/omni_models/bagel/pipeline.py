@@ -131,7 +131,7 @@ class BagelPipeline:
                 zip(self.transformer.times(sigmas[:-1]), guided, strict=True),
                 self._predictor(pasts, canvas.grid, cache),
                 partial(_guide, args, request.guidance_scale),
-                channels_first(torch.randn(shape, generator=noise, dtype=torch.float32)),
+                channels_first(self.context.upload(torch.randn(shape, generator=noise, dtype=torch.float32))),
                 [step for step, (before, now) in enumerate(pairwise(guided), 1) if now != before],
             )
 

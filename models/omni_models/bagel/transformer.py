@@ -61,7 +61,7 @@ class Transformer(nn.Module):
             Layer(config, context, paints=True) for _ in range(config.layers)
         )
         self.generation_norm = RMSNorm(width, config.eps)
-        self.vision = Vision(vit, width)
+        self.vision = Vision(vit, width, context)
         self.time_in = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
         self.latent_positions = nn.Embedding(LATENT_GRID**2, width)
         self.latents_in = nn.Linear(patch_width, width)
@@ -71,7 +71,7 @@ class Transformer(nn.Module):
         return angles(positions, self.language.config.head_dim, self.rope_base)
 
     def times(self, sigmas: Sequence[float]) -> Tensor:
-        levels = torch.tensor(sigmas, dtype=torch.float32, device=self.context.device)
+        levels = self.context.upload(torch.tensor(sigmas, dtype=torch.float32))
         return self.time_in(timestep_features(levels, TIME_FEATURES).to(self.context.dtype))
 
     def read_text(self, ids: Sequence[int], past: Past, cache: Cache) -> Past:
@@ -104,7 +104,7 @@ class Transformer(nn.Module):
         packing = pack(by_stream, [1, 1], context, [past.slots for past in pasts])
         markers = self.language.embed(len(pasts) * [*self.markers])
         markers = packing.streams[MARKERS].own(markers, context.groups.ulysses)
-        return Conditioning(table_rows(grid, LATENT_GRID).to(context.device), markers, packing)
+        return Conditioning(context.upload(table_rows(grid, LATENT_GRID)), markers, packing)
 
     def forward(self, latents: Tensor, conditioning: Conditioning, time: Tensor, cache: Tensor) -> Tensor:
         """From `[patches, channels]`, the velocity after each past: `[branches, patches, channels]`."""

@@ -4,13 +4,15 @@ from torch import Tensor, nn
 from transformers import SiglipVisionConfig
 from transformers.models.siglip.modeling_siglip import SiglipEncoder
 
+from ..context import Context
 from ..layers.embeddings import table_rows
 from .config import VitConfig
 
 
 class Vision(nn.Module):
-    def __init__(self, config: VitConfig, language_width: int) -> None:
+    def __init__(self, config: VitConfig, language_width: int, context: Context) -> None:
         super().__init__()
+        self.context = context
         width, self.patch = config.hidden_size, config.patch_size
         self.side = config.image_size // config.patch_size
         run = vars(config) | {"num_hidden_layers": config.num_hidden_layers - 1}
@@ -26,7 +28,7 @@ class Vision(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         """From `[3, height, width]`, a row for the language model from each patch."""
         patches = pixels.unfold(1, self.patch, self.patch).unfold(2, self.patch, self.patch).movedim(0, -1)
-        places = table_rows((len(patches), patches.shape[1]), self.side).to(pixels.device)
+        places = self.context.upload(table_rows((len(patches), patches.shape[1]), self.side))
         x = self.patches_in(patches.reshape(len(places), -1)) + self.positions(places)
         x = self.norm(self.encoder(x[None]).last_hidden_state[0])
         return self.connector(x) + self.language_positions(places)

@@ -66,7 +66,7 @@ class Denoiser(nn.Module):
 
     def condition(self, branches: Sequence[Branch], grid: Grid, prefix: int = 0) -> Conditioning:
         """The guided branch will also see `prefix` cached rows."""
-        device, patches, half = self.context.device, grid[0] * grid[1], self.config.attention_head_dim // 2
+        upload, patches, half = self.context.upload, grid[0] * grid[1], self.config.attention_head_dim // 2
         _, rows, columns = cells(grid).T
         turns = torch.cat([angles(rows, half), angles(columns, half)], dim=1)
         lengths = [len(branch.glyphs) for branch in branches]
@@ -78,9 +78,9 @@ class Denoiser(nn.Module):
         )
         # Counted from 1, so that glyphs and padding get 0.
         numbers = torch.cat([F.pad(torch.arange(1, patches + 1), (0, n)) for n in lengths])
-        patch_rows = numbers.nonzero().view(len(branches), patches).to(device)
+        patch_rows = upload(numbers.nonzero().view(len(branches), patches))
         (stream,), ulysses = packing.streams, self.context.groups.ulysses
-        numbers = stream.own(numbers.to(device), ulysses)
+        numbers = stream.own(upload(numbers), ulysses)
         return Conditioning(
             stream.own(start, ulysses), (numbers == 0).int(), numbers - 1, patch_rows, packing
         )
@@ -96,12 +96,10 @@ class Denoiser(nn.Module):
         )
 
     def modulations(self, timesteps: Sequence[float], size: Size) -> Iterator[Modulation]:
-        config, device, dtype = self.config, self.context.device, self.context.dtype
-        crop_and_size = torch.tensor([0, 0, size[1], size[0]], device=device)
+        config, upload, dtype = self.config, self.context.upload, self.context.dtype
+        crop_and_size = upload(torch.tensor([0, 0, size[1], size[0]]))
         sized = self.size_in(timestep_features(crop_and_size, config.condition_dim).flatten().to(dtype))
-        for chunk in torch.tensor(timesteps, dtype=torch.float32, device=device).split(
-            STEPS_MODULATED_AT_ONCE
-        ):
+        for chunk in upload(torch.tensor(timesteps, dtype=torch.float32)).split(STEPS_MODULATED_AT_ONCE):
             time = F.silu(self.time_in(timestep_features(chunk, config.time_embed_dim).to(dtype)) + sized)
             blocks = join_columns(modulate(self.blocks, time), self.context.groups.tensor).unflatten(
                 2, (6, 2, -1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import ByT5Tokenizer, T5Config, T5EncoderModel
 
+from ..context import Context
 from ..errors import RequestError
 
 QUOTES = ("''", "“”", '""', "「」")  # spans are gathered by kind, in this order
@@ -28,8 +29,9 @@ def quoted_spans(prompt: str) -> Spans:
 
 
 class GlyphEncoder(nn.Module):
-    def __init__(self, config: T5Config) -> None:
+    def __init__(self, config: T5Config, context: Context) -> None:
         super().__init__()
+        self.context = context
         self.encoder = T5EncoderModel(config).eval().encoder
 
     def forward(self, prompts: Sequence[Spans]) -> list[Tensor]:
@@ -38,6 +40,6 @@ class GlyphEncoder(nn.Module):
         distinct = sorted({tuple(span) for spans in prompts for span in spans})
         for length in set(map(len, distinct)):
             alike = [span for span in distinct if len(span) == length]
-            ids = torch.tensor(alike, device=self.encoder.device)
+            ids = self.context.upload(torch.tensor(alike))
             states |= zip(alike, self.encoder(input_ids=ids).last_hidden_state, strict=True)
         return [torch.cat([states[tuple(span)] for span in spans]) for spans in prompts]

@@ -98,7 +98,7 @@ class GlmImage(Model):
     def build(self, context: Context) -> tuple[GlmImagePipeline, list[Component]]:
         with torch.device("meta"):
             prior = Prior(self.prior_config, self.text_config, context)
-            glyphs = GlyphEncoder(self.glyph_config)
+            glyphs = GlyphEncoder(self.glyph_config, context)
             denoiser = Denoiser(self.denoiser_config, context)
             autoencoder = Autoencoder(self.autoencoder_config, True, context)
         return GlmImagePipeline(self.process, prior, glyphs, denoiser, autoencoder, self.schedule, context), [

@@ -35,9 +35,9 @@ class Prior(nn.Module):
     def source_codes(self, prompt: Prompt) -> list[Tensor]:
         if prompt.pixels is None:
             return []
-        grids = torch.tensor([(1, *grid) for grid in prompt.sources], device=self.context.device)
+        grids = self.context.upload(torch.tensor([(1, *grid) for grid in prompt.sources]))
         with self.context.platform.varying_shapes():
-            features = self.visual(prompt.pixels.to(self.context.device), grid_thw=grids).last_hidden_state
+            features = self.visual(self.context.upload(prompt.pixels), grid_thw=grids).last_hidden_state
         codes = []
         for grid, rows in zip(prompt.sources, features.split(list(map(prod, prompt.sources))), strict=True):
             codes.append(self.vqmodel.encode(rows.T.reshape(1, -1, *grid)).image_tokens.view(grid))

@@ -152,7 +152,7 @@ class Denoiser(nn.Module):
 
     def _modulate(self, levels: tuple[float, ...], adapter_identity: object) -> tuple[Tensor, Tensor]:
         """At each level, and then at 0. Where the weights must be streamed, the results are remembered."""
-        device, key = self.context.device, (levels, adapter_identity)
+        key = levels, adapter_identity
         times = 1000 * self.context.upload(torch.tensor([*levels, 0], dtype=torch.float32))
         time = F.silu(
             self.time_out(
@@ -161,7 +161,7 @@ class Denoiser(nn.Module):
         )
         if key in self._modulated:
             self._modulated.move_to_end(key)
-            return self._modulated[key].to(device), self.output_modulation(time)
+            return self.context.upload(self._modulated[key]), self.output_modulation(time)
         own = modulate(self.streams, time)
         if not self.context.budget.keeps(MODULATION):
             self._modulated[key] = own.cpu()

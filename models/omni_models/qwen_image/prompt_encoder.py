@@ -100,6 +100,6 @@ class PromptEncoder(nn.Module):
             return ids.new_empty(*ids.shape, self.width, dtype=self.context.dtype)
         hidden = self.model.embed_tokens(ids)
         if seen is not None and self.visual is not None:
-            pixels, grids = seen.pixels.to(hidden), seen.patch_grids.to(ids.device)
+            pixels, grids = map(self.context.upload, (seen.pixels.to(hidden.dtype), seen.patch_grids))
             hidden[:, ids[0] == seen.cell_id] = self.visual(pixels, grid_thw=grids).pooler_output
         return hidden

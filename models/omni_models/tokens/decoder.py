@@ -113,7 +113,8 @@ class TokenDecoder:
 
         The last of `prompt` is read first; the rest matters only to the repetition penalty.
         """
-        device, rows, steps = self._model.context.device, len(seeds), len(angles)
+        device, upload = self._model.context.device, self._model.context.upload
+        rows, steps = len(seeds), len(angles)
         cache.reserve(max(past.stop for past in pasts) + steps)
         spans = cache.place.start + torch.tensor([(past.start, past.stop) for past in pasts]).repeat(
             steps, 1, 1
@@ -122,13 +123,13 @@ class TokenDecoder:
         uniforms = np.stack(
             [np.random.default_rng(seed).random(steps, dtype=np.float32) for seed in seeds], 1
         )
-        settings = torch.tensor([sampling] * rows, dtype=torch.float32, device=device)
+        settings = upload(torch.tensor([sampling] * rows, dtype=torch.float32))
         seen = torch.zeros(rows, self._choices, dtype=torch.bool, device=device)
         seen[:, [token for token in prompt if token < self._choices]] = True
 
         tokens = torch.full([rows], prompt[-1], device=device)
         turns = self._model.rotation(angles)[:, None].expand(-1, rows, -1, -1)
-        by_step = list(zip(turns, spans.to(device), torch.from_numpy(uniforms).to(device), strict=True))
+        by_step = list(zip(turns, upload(spans), upload(torch.from_numpy(uniforms)), strict=True))
 
         own = _Sequences(tokens, by_step[::-1], settings, seen, sampling.repetition_penalty != 1)
         self._decoding.append(own)

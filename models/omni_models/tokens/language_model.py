@@ -153,13 +153,11 @@ class LanguageModel(nn.Module):
         return [Stack(name, stage, layers, repeated=True) for name, layers in zip(STACKS, parts, strict=True)]
 
     def embed(self, ids: Sequence[int]) -> Tensor:
-        return self.embedding(torch.tensor(ids, device=self.context.device))
+        return self.embedding(self.context.upload(torch.tensor(ids)))
 
     def rotation(self, angles: Tensor) -> Tensor:
         """From `[tokens, turned_channels / 2]`. The other channels turn by nothing."""
-        return rotation(
-            F.pad(angles, (0, self.config.head_dim // 2 - angles.shape[1])).to(self.context.device)
-        )
+        return rotation(self.context.upload(F.pad(angles, (0, self.config.head_dim // 2 - angles.shape[1]))))
 
     def prefill(
         self, rows: Tensor, angles: Tensor, cache: Cache, past: range = range(0), causal: bool = True
@@ -173,7 +171,7 @@ class LanguageModel(nn.Module):
             rows, angles = (F.pad(x, (0, 0, 0, -len(x) % TEXT_BUCKET)) for x in (rows, angles))
         stop, device = past.stop + len(rows), rows.device
         cache.reserve(stop)
-        span = torch.tensor([past.start, stop], dtype=torch.int32, device=device)
+        span = self.context.upload(torch.tensor([past.start, stop], dtype=torch.int32))
         keys = Sequences(span, round_up(stop - past.start, LONGEST_BUCKET), len(cache.place))
         places = torch.arange(past.stop, stop, device=device)
         read = self._read_replayed if short else self._read
