@@ -124,8 +124,9 @@ class TokenDecoder:
             [np.random.default_rng(seed).random(steps, dtype=np.float32) for seed in seeds], 1
         )
         settings = upload(torch.tensor([sampling] * rows, dtype=torch.float32))
-        seen = torch.zeros(rows, self._choices, dtype=torch.bool, device=device)
-        seen[:, [token for token in prompt if token < self._choices]] = True
+        in_prompt = torch.zeros(self._choices, dtype=torch.bool)
+        in_prompt[[token for token in prompt if token < self._choices]] = True
+        seen = upload(in_prompt).repeat(rows, 1)
 
         tokens = torch.full([rows], prompt[-1], device=device)
         turns = self._model.rotation(angles)[:, None].expand(-1, rows, -1, -1)
