@@ -20,7 +20,7 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from omni_models.errors import RequestError
-from omni_models.validation import MOST_GUIDANCE, refuse_unknown, validate
+from omni_models.validation import LAST_SEED, MOST_GUIDANCE, refuse_unknown, validate
 
 from .paths import user_path
 from .pictures.input import read_mask, read_picture
@@ -153,7 +153,7 @@ class RequestOptions(TypedDict, total=False):
             description="How strongly the prompt steers; 1 or less turns guidance off.",
         ),
     ]
-    seed: Annotated[Int | None, Field(ge=0, lt=2**63, description="Drawn and reported when unset.")]
+    seed: Annotated[Int | None, Field(ge=0, le=LAST_SEED, description="Drawn and reported when unset.")]
     output: Annotated[
         Literal["image", "text"] | None, Field(description="'image' (the default), or 'text' from Bagel.")
     ]

@@ -8,6 +8,7 @@ from PIL.Image import Image
 
 from .errors import RequestError
 from .request import PICTURE_OPTIONS, TOKEN_OPTIONS, Request
+from .validation import LAST_SEED
 
 if TYPE_CHECKING:
     from .model import Model
@@ -40,6 +41,8 @@ def fill_in(model: "Model", options: Mapping[str, Any]) -> tuple[Request, list[s
     chosen = {**model.defaults, **chosen, **size}
     chosen["guidance_scale"] = max(chosen["guidance_scale"], 1.0)
     request = Request(**chosen)
+    if request.seed + request.num_images_per_prompt - 1 > LAST_SEED:
+        raise RequestError(f"seed is too large: picture i uses seed + i, and the last seed is {LAST_SEED}")
     if request.width * request.height > MOST_PIXELS:
         raise RequestError(
             f"width x height is {request.width}x{request.height}, "

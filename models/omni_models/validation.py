@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from .errors import RequestError
 
 MOST_GUIDANCE = 100  # far more overflows a velocity's norm, and the picture would be noise
+LAST_SEED = 2**63 - 1
 
 T = TypeVar("T")
 
@@ -38,10 +39,11 @@ def _describe(fault: Any) -> str:
 
 
 def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> None:
-    known = list(known)
+    known = list(dict.fromkeys(known))
     for name in names:
         if name not in known:
-            near = get_close_matches(str(name), known, n=1)
+            longer = [each for each in known if each.endswith(f"_{name}")]  # such as `steps`
+            near = longer if len(longer) == 1 else get_close_matches(str(name), known, n=1)
             hint = f"choose from {', '.join(known)}" if known else "this model has none"
             hint = f"did you mean {near[0]!r}?" if near else hint
             raise RequestError(f"unknown {what} {name!r}; {hint}")

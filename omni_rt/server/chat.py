@@ -36,8 +36,8 @@ class Chat:
         fields.set("prompt", " ".join(texts), "messages")
         if pictures:
             fields.set("image", pictures, "messages")
-        if body.get("response_format") == {"type": "text"}:  # OpenAI's default
-            del body["response_format"]
+        if isinstance(body.get("response_format"), dict) and body.pop("response_format") != {"type": "text"}:
+            raise RequestError("response_format must have the type 'text': no model here is held to JSON")
         fields.read(body)
         if fields.reply.get("partial_images"):
             raise RequestError("partial_images is for /v1/images")

@@ -105,9 +105,12 @@ class Exchange(Response):
         return reply
 
     def _read(self, body: Json) -> None:
-        settings = self._service.settings
-        self._route.read(body, self._fields)
-        if (model := self._fields.reply.get("model")) and model != settings.name:
+        settings, fields = self._service.settings, self._fields
+        self._route.read(body, fields)
+        count = (settings.defaults | fields.options).get("num_images_per_prompt", 1)
+        if fields.reply.get("partial_images") and (count > 1 or not fields.reply.get("stream")):
+            raise RequestError("partial_images needs stream, and n of 1")
+        if (model := fields.reply.get("model")) and model != settings.name:
             raise RequestError(f"model {model[:200]!r} is not served here; {settings.name!r} is")
 
     async def _write(self, data: bytes, more: bool = True) -> None:

@@ -114,7 +114,7 @@ class Fields:
         self._attach()
 
     def _translate(self) -> None:
-        count = self.reply.pop("num_images_per_prompt", 1)
+        self.reply.pop("num_images_per_prompt", None)
         if modalities := self.reply.pop("modalities", None):
             self.set("output", "image" if "image" in modalities else "text", "modalities")
         if (size := self.reply.pop("size", "auto")) != "auto":
@@ -129,8 +129,6 @@ class Fields:
             self._overrule("temperature", 0.0, "do_sample")
         elif samples and "temperature" not in self.options:
             self.set("temperature", DO_SAMPLE_TEMPERATURE, "do_sample")
-        if self.reply.get("partial_images") and (count > 1 or not self.reply.get("stream")):
-            raise RequestError("partial_images needs stream, and n of 1")
 
     def _overrule(self, name: str, value: float, spelling: str) -> None:
         if self.options.pop(name, value) != value:
@@ -154,7 +152,8 @@ class Fields:
 
     def blame(self, message: str) -> tuple[str, str | None]:
         """An error's message and field, in the client's spelling. Messages name the field at fault first."""
-        spellings = {name: name for name in (*_OPTIONS, "messages") if name != "extra_args"} | self._spellings
+        names = *_OPTIONS, "messages", "response_format"  # chat takes the last two out before `read`
+        spellings = {name: name for name in names if name != "extra_args"} | self._spellings
         for word in re.findall(r"\w+", message):
             if field := spellings.get(word):
                 return message if field == word else f"{field}: {message}", field

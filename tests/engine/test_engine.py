@@ -194,6 +194,8 @@ def test_numpy_numbers_and_the_longest_prompt_are_accepted(engine):
         ({"height": 64.5}, "height: .* valid integer"),
         ({"seed": True}, "seed: .* valid integer"),
         ({"seed": -1}, "seed: .* greater than or equal to 0"),
+        ({"seed": 2**63 - 2, "num_images_per_prompt": 3}, "seed is too large"),
+        ({"steps": 2}, "did you mean 'num_inference_steps'"),
         ({"num_inference_steps": 0}, "num_inference_steps"),
         ({"num_images_per_prompt": 65}, "num_images_per_prompt"),
         ({"guidance_scale": float("nan")}, "guidance_scale: .* finite"),

@@ -131,6 +131,14 @@ def test_a_refused_request_keeps_no_picture(server, monkeypatch):
         gc.enable()
 
 
+def test_previews_are_of_one_picture_whatever_the_default(tiny):
+    asked = {"prompt": "x", "stream": True, "partial_images": 1}
+    with in_this_process(model=tiny, default_sampling_params=QUICK | {"n": 2}) as server:
+        server.service.start()
+        assert "n of 1" in server.call(DRAW, asked).json["error"]["message"]
+        assert server.call(DRAW, asked | {"n": 1}).status == 200
+
+
 def test_a_silent_stream_is_pinged(server, monkeypatch):
     monkeypatch.setattr(exchange, "PING_SECONDS", 0.05)
     connection = server.begin(DRAW, ENDLESS | {"stream": True})
