@@ -1,5 +1,6 @@
 """The `omni-rt` command."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -197,4 +198,5 @@ def selftest(device: Device = None) -> None:
 
 
 def main() -> None:
+    gc.freeze()  # collecting what was imported, at exit, would be a fifth of --help's time
     run_app(app, "omni-rt")

@@ -28,6 +28,7 @@ def run(monkeypatch, capsys, tmp_path):
         return exit_.value.code, *capsys.readouterr()
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli.gc, "freeze", lambda: None)  # it would keep other tests' garbage for ever
     return run
 
 
