@@ -23,8 +23,8 @@ class Sequences(NamedTuple):
     def of(cls, lengths: Sequence[int], device: torch.device | str) -> "Sequences":
         if min(lengths, default=0) < 0:
             raise ValueError(f"a sequence cannot be {min(lengths)} rows long")
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-        return cls(offsets, max(lengths, default=0), sum(lengths))
+        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+        return cls(offsets.to(device, non_blocking=True), max(lengths, default=0), sum(lengths))
 
     def slices(self) -> list[slice]:
         """Each sequence's rows. Waits for the device."""

@@ -81,8 +81,8 @@ def _interleave(lengths: list[list[int]], context: Context) -> tuple[list[Tensor
     by_sequence = torch.tensor(lengths).T
     runs = torch.arange(int(by_sequence.sum())).split(by_sequence.flatten().tolist())
     places = [context.upload(torch.cat(runs[stream :: len(lengths)])) for stream in range(len(lengths))]
-    offsets, longest, rows = Sequences.of(by_sequence.sum(1).tolist(), "cpu")
-    return places, Sequences(context.upload(offsets), round_up(longest, LONGEST_BUCKET), rows)
+    sequences = Sequences.of(by_sequence.sum(1).tolist(), context.device)
+    return places, sequences._replace(longest=round_up(sequences.longest, LONGEST_BUCKET))
 
 
 def round_up(n: int, multiple: int) -> int:

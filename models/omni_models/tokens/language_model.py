@@ -171,11 +171,8 @@ class LanguageModel(nn.Module):
             rows, angles = (F.pad(x, (0, 0, 0, -len(x) % TEXT_BUCKET)) for x in (rows, angles))
         stop, device = past.stop + len(rows), rows.device
         cache.reserve(stop)
-        own, seen = (
-            self.context.upload(torch.tensor(span, dtype=torch.int32))
-            for span in ([0, len(rows)], [past.start, stop])
-        )
-        queries = Sequences(own, len(rows), len(rows))
+        queries = Sequences.of([len(rows)], device)
+        seen = self.context.upload(torch.tensor([past.start, stop], dtype=torch.int32))
         keys = Sequences(seen, round_up(stop - past.start, LONGEST_BUCKET), len(cache.place))
         places = torch.arange(past.stop, stop, device=device)
         read = self._read_replayed if short else self._read
