@@ -151,6 +151,10 @@ class Platform(ABC):
         """Rows by outputs. None where an FP8 product and its activation are not known to gain by joining."""
         return None
 
+    def fp8_gemm_tiles(self, rows: int) -> Tiles | None:
+        """Rows by outputs of our own plain FP8 product. None where the matrix library's can be trusted."""
+        return None
+
     @abstractmethod
     def attention_preference(self) -> tuple[str, ...]:
         """The backends that this device can run if they are installed, best first."""

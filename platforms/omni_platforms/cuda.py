@@ -13,6 +13,7 @@ from .gpu import FLASH_ATTN_2, Gpu
 
 AMPERE, HOPPER, DATACENTRE_BLACKWELL = 8, 9, (10, 11)
 ADA = 8, 9
+FEW_FP8_ROWS = 256  # cuBLAS refuses some products of few rows with row scales, such as 32 x 12288 x 3072
 _SDPA_FLAGS = threading.RLock()  # they are process-wide: two engines could restore them out of order
 
 
@@ -66,6 +67,14 @@ class Cuda(Gpu):
 
     def fp8_tiles(self) -> Tiles | None:
         return Tiles(rows=128, columns=256, warps=8, stages=4) if self._properties.major == HOPPER else None
+
+    def fp8_gemm_tiles(self, rows: int) -> Tiles | None:
+        if rows <= FEW_FP8_ROWS:
+            return Tiles(rows=64, columns=64, warps=4, stages=5)
+        # Before torch 2.12, Ada's row-wise `_scaled_mm` ignores the current stream (pytorch issue 177651).
+        if (self._properties.major, self._properties.minor) == ADA and torch.__version__ < "2.12":
+            return Tiles(rows=128, columns=128, warps=8, stages=3)
+        return None
 
     def attention_preference(self) -> tuple[str, ...]:
         if self._properties.major < AMPERE:
