@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
 from diffusers import AutoencoderKL
 from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 
-from omni_bench.peer import level_differences, psnr
 from omni_models.autoencoder import Autoencoder, AutoencoderConfig
 from omni_models.autoencoder.convolutional import Design, GroupNorm, PixelAttention, StackedConv
 from omni_models.checkpoint.loading import Component, load, renaming
@@ -58,7 +56,7 @@ def load_ours(theirs, folder):
 
 @pytest.mark.long
 @torch.no_grad()
-def test_it_matches_diffusers_whole_and_leaves_no_seam_in_tiles(tmp_path):
+def test_it_matches_diffusers_whole_and_in_tiles(tmp_path):
     try:
         theirs = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse").eval()
     except OSError as error:
@@ -74,8 +72,5 @@ def test_it_matches_diffusers_whole_and_leaves_no_seam_in_tiles(tmp_path):
     assert_same_picture(whole, Image.fromarray(levels.permute(1, 2, 0).numpy()))
 
     ours.context.budget.room_for_maps = 0
-    tiled = ours.decode(patches, grid)
-    assert psnr(level_differences(tiled, whole)) > 40
-    # A seam would be a jump in the difference from one column to the next.
-    by_column = (np.asarray(tiled, float) - np.asarray(whole, float)).mean(axis=(0, 2))
-    assert np.abs(np.diff(by_column)).max() < 1
+    assert_same_picture(ours.decode(patches, grid), whole)
+    torch.testing.assert_close(ours.encode(picture, picture.size), patches, atol=1e-3, rtol=0)

@@ -17,7 +17,7 @@ from .convolutional import Decoder, Design, Encoder, Tiler
 from .tiling import tiled
 
 SMALLEST_TILE = 48  # latent cells a side
-TILE_OVERHEAD = 2  # the norms of a tile do not work in place
+TILE_OVERHEAD = 2  # a tile's norms do not work in place, and its statistics are taken from a float32 copy
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,7 @@ class Autoencoder(nn.Module):
             return None
         tile_pixels = max(int(room) - coarse * pixels, 0) // (TILE_OVERHEAD * fine)
         side = isqrt(tile_pixels) * PATCH // self.patch_pixels
-        border = 2 * self.design.blocks + 3  # a level's convolutions; the finer levels' reach less in all
-        return partial(tiled, cell=cell, side=max(side, SMALLEST_TILE), border=border)
+        return partial(tiled, cell=cell, side=max(side, SMALLEST_TILE))
 
     def encode(self, picture: Image.Image, size: Size, noise: torch.Generator | None = None) -> Tensor:
         """Of the picture scaled to `size`: the posterior's mean, or with `noise` a sample of it."""

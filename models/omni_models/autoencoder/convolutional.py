@@ -13,6 +13,7 @@ from omni_platforms import platform_of
 
 from ..checkpoint.loading import Piece, Pieced
 
+NORM_EPS = 1e-6
 Tiler = Callable[[Sequence[nn.Module], Tensor], Tensor]  # runs layers over a map, a part at a time
 
 
@@ -79,22 +80,27 @@ class GroupNorm(nn.Module):
         super().__init__()
         self.groups, self.silu = groups, silu
         self.weight, self.bias = nn.Parameter(torch.empty(channels)), nn.Parameter(torch.empty(channels))
-        self.remembered: list[Tensor] | None = None  # a list keeps the first map's statistics for the rest
+        self.statistics: tuple[Tensor, Tensor] | None = None  # the whole map's, while its tiles run
 
-    def _as_remembered(self, x: Tensor, remembered: list[Tensor]) -> Tensor:
-        if not remembered:
-            statistics = torch.var_mean(pixel_rows(x).float().unflatten(1, (self.groups, -1)), dim=(0, 2))
-            variance, mean = (each.repeat_interleave(x.shape[1] // self.groups) for each in statistics)
-            scale = self.weight * torch.rsqrt(variance + 1e-6)
-            remembered += [each[:, None, None] for each in (self.bias - mean * scale, scale)]
-        out = torch.addcmul(remembered[0], x, remembered[1], out=torch.empty_like(x))
-        return F.silu(out, inplace=True) if self.silu else out
+    def fix_statistics(self, channel_means: Tensor, channel_variances: Tensor) -> None:
+        """Normalise from now on by the statistics of a map whose channels have these."""
+        between, mean = torch.var_mean(channel_means.view(self.groups, -1), dim=1, correction=0)
+        variance = channel_variances.view(self.groups, -1).mean(dim=1) + between
+        members = len(channel_means) // self.groups
+        self.statistics = mean.repeat_interleave(members), variance.repeat_interleave(members)
 
     def forward(self, x: Tensor, overwrite: bool = False) -> Tensor:
-        if self.remembered is not None:
-            return self._as_remembered(x, self.remembered)
+        if self.statistics is not None:
+            x = F.batch_norm(x, *self.statistics, self.weight.float(), self.bias.float(), eps=NORM_EPS)
+            return F.silu(x, inplace=True) if self.silu else x
         rows = group_norm(
-            pixel_rows(x), self.weight, self.bias, groups=self.groups, silu=self.silu, overwrite=overwrite
+            pixel_rows(x),
+            self.weight,
+            self.bias,
+            groups=self.groups,
+            eps=NORM_EPS,
+            silu=self.silu,
+            overwrite=overwrite,
         )
         return map_like(x, rows)
 

@@ -1,0 +1,116 @@
+"""Tiles change nothing but rounding, and keep to their memory estimate."""
+
+from dataclasses import dataclass
+from math import inf
+
+import pytest
+import torch
+from torch import nn
+
+from omni_models.autoencoder import Autoencoder, AutoencoderConfig
+from omni_models.autoencoder.convolutional import Conv, Decoder, Design, Encoder, GroupNorm
+from omni_models.autoencoder.tiling import tiled
+from omni_models.context import Context
+from omni_models.latents import draw_noise, to_patches
+from omni_models.registry import open_model
+from omni_platforms import platform_of
+from pictures import assert_same_picture, scene
+
+
+@torch.inference_mode()
+def both_ways(model, work, room):
+    """Whole, and then within `room`."""
+    context = Context.on_host()
+    autoencoder = open_model(str(model)).load(context).autoencoder
+    results = []
+    for context.budget.room_for_maps in (inf, room):
+        results.append(work(autoencoder))
+    return results
+
+
+def assert_tiles_are_exact(model, size):
+    def work(autoencoder):
+        grid = autoencoder.grid(size)
+        picture = autoencoder.decode(to_patches(draw_noise(0, 16, grid)), grid)
+        return picture, autoencoder.encode(scene(*size), size)
+
+    (whole, latents), (in_tiles, tiled_latents) = both_ways(model, work, 0)
+    assert_same_picture(in_tiles, whole)
+    torch.testing.assert_close(tiled_latents, latents, atol=1e-4, rtol=0)
+
+
+def test_qwen_images_tiles_are_exact(tiny_editors):
+    assert_tiles_are_exact(tiny_editors["2511"], (656, 416))
+
+
+@pytest.mark.parametrize("size", [(656, 64), pytest.param((704, 704), marks=pytest.mark.long)])
+def test_glm_images_tiles_are_exact(tiny_glm, size):
+    assert_tiles_are_exact(tiny_glm, size)
+
+
+def small(half, blocks):
+    torch.manual_seed(0)
+    network = half(Design((4, 8, 8), blocks, 2, lambda channels: GroupNorm(channels, groups=2)))
+    for parameter in network.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    return network
+
+
+def uneven_map(channels, height, width):
+    """No part of it has the statistics of the whole."""
+    return torch.randn(1, channels, height, width) + torch.linspace(-2, 4, height * width).view(height, width)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "blocks"), [(23, 29, 1), (2, 75, 1), (75, 1, 2), (5, 5, 1), (3, 40, 4)]
+)
+@pytest.mark.parametrize(("half", "channels", "cell"), [(Encoder, 3, 4), (Decoder, 2, 1)])
+@torch.inference_mode()
+def test_group_norms_take_the_whole_maps_statistics(half, channels, cell, rows, columns, blocks):
+    network, x = small(half, blocks), uneven_map(channels, rows * cell, columns * cell)
+    in_tiles = network(x, lambda layers, x: tiled(layers, x, cell, side=18))
+    torch.testing.assert_close(in_tiles, network(x), atol=1e-4, rtol=0)
+
+
+@torch.inference_mode()
+def test_every_tile_of_every_pass_has_one_shape():
+    network, shapes = small(Encoder, 1), []
+    network.conv_in.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    network(uneven_map(3, 4 * 23, 4 * 29), lambda layers, x: tiled(layers, x, cell=4, side=18))
+    assert len(shapes) > 5 and len(set(shapes)) == 1
+
+
+@torch.inference_mode()
+def test_a_failed_pass_leaves_no_statistics_behind():
+    norm, x = GroupNorm(4, groups=2), uneven_map(4, 8, 8)
+    with pytest.raises(RuntimeError, match="channels"):
+        tiled([norm, Conv(5, 5, 3)], x, cell=1, side=4)
+    assert norm.statistics is None
+
+
+@dataclass(frozen=True)
+class RealSized(AutoencoderConfig):
+    widths: tuple[int, ...]
+    blocks: int
+
+    @property
+    def design(self):
+        return Design(self.widths, self.blocks, 16, GroupNorm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(1024, 1024), (8192, 128)])
+@pytest.mark.parametrize(("widths", "blocks"), [((128, 512, 1024, 1024), 3), ((128, 256, 512, 512), 2)])
+@torch.inference_mode()
+def test_at_the_real_widths_the_smallest_tiles_keep_to_their_estimate(widths, blocks, size):
+    config = RealSized((0.0,) * 16, (1.0,) * 16, widths, blocks)
+    context = Context(platform_of(torch.device("cuda", 0)), torch.bfloat16, "sdpa")
+    autoencoder = Autoencoder(config, True, context).to(context.device, context.dtype)
+    for parameter in autoencoder.parameters():
+        nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
+    context.budget.room_for_maps = 0
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    autoencoder.decode(autoencoder.encode(scene(*size), size), autoencoder.grid(size))
+    _, estimate = config.map_elements(size[0] * size[1])
+    assert torch.cuda.max_memory_allocated() - before <= estimate * context.dtype.itemsize
