@@ -8,8 +8,10 @@ import torch
 from PIL import Image
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
+import bagel_fine_tunes as fine_tunes
 import omni_rt
 from bagel_cases import CASES, CHECKPOINT, FOLDER, RECORDED, UNSHRUNK, assert_recorded_result, request_of
+from bagel_fine_tunes import write_fine_tune
 from bagel_watch import check_case
 from omni_models.bagel import sizes
 from omni_models.bagel.transformer import Past, Transformer, channels_last
@@ -245,8 +247,73 @@ def test_a_tokenizer_is_not_allowed_to_cut_and_must_have_the_markers(model, tmp_
     path.write_text(json.dumps(json.loads(path.read_text()) | cutting))
     assert open_model(str(path.parent)).tokenizer.encode("7" * 9) == model.tokenizer.encode("7" * 9)
     path.write_text(path.read_text().replace("vision_end", "vision_stop"))
-    with pytest.raises(omni_rt.CheckpointError, match="json must have"):
+    with pytest.raises(omni_rt.CheckpointError, match="tokenizer must have"):
         open_model(str(path.parent))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        fine_tunes.renamed,
+        fine_tunes.sharded,
+        fine_tunes.without_tokenizer_json,
+        fine_tunes.without_vision,
+        fine_tunes.with_small_table,
+    ],
+)
+def test_a_fine_tune_draws_what_the_published_layout_does(bagel, tmp_path, change):
+    with omni_rt.Engine(write_fine_tune(tmp_path / "tuned", change), device="cpu") as tuned:
+        assert_same_picture(tuned.generate(**SMALL).images[0], bagel.generate(**SMALL).images[0])
+
+
+def test_vocab_and_merges_make_the_same_tokenizer(model, tmp_path):
+    tuned = open_model(str(write_fine_tune(tmp_path / "tuned", fine_tunes.without_tokenizer_json))).tokenizer
+    text = "It's the cafe\u0301 of 猫,  and 123\n<|vision_start|><tool_call><think>"
+    assert tuned.segment(text) == model.tokenizer.segment(text)
+    assert (tuned.tokens, tuned.picture_markers) == (model.tokenizer.tokens, model.tokenizer.picture_markers)
+
+
+@pytest.mark.parametrize("output", ["image", "text"])
+def test_without_a_vision_tower_a_picture_is_refused(tmp_path, output):
+    tuned = open_model(str(write_fine_tune(tmp_path / "tuned", fine_tunes.without_vision)))
+    assert tuned.source_counts == range(1)
+    with pytest.raises(omni_rt.RequestError, match="has no vision tower"):
+        tuned.resolve({"prompt": "x", "image": [scene(64, 64)], "output": output})
+
+
+def test_sizes_follow_a_smaller_position_table(bagel, tmp_path, monkeypatch):
+    folder = write_fine_tune(tmp_path / "tuned", fine_tunes.with_small_table)
+    tuned, source = open_model(str(folder)), scene(1600, 100)
+    for options, size in [({}, (512, 512)), ({"image": [source]}, (512, 32))]:
+        request, _ = tuned.resolve({"prompt": "x"} | options)
+        assert (request.width, request.height) == size
+    with pytest.raises(omni_rt.RequestError, match="width must be from 16 to 512"):
+        tuned.resolve({"prompt": "x", "width": 528})
+
+    grids, read_latents = [], Transformer.read_latents
+    monkeypatch.setattr(Transformer, "read_latents", lambda *a: grids.append(a[2]) or read_latents(*a))
+    question = TEXT | {"image": source, "max_tokens": 2}
+    with omni_rt.Engine(folder, device="cpu") as engine:
+        engine.generate(**SMALL, image=source)
+        # A question uses no latents, so its picture keeps all its detail.
+        assert engine.generate(**question).usage == bagel.generate(**question).usage
+    assert grids == [(2, 32)]
+
+
+@pytest.mark.parametrize(
+    ("removed", "message"),
+    [
+        (["ema.safetensors", "model.safetensors.index.json"], "no ema.safetensors or model.safetensors"),
+        (["ema.safetensors"], "ema.safetensors is missing"),
+        (["tokenizer.json", "merges.txt"], "no tokenizer.json, nor vocab.json and merges.txt"),
+    ],
+)
+def test_missing_files_are_named(tmp_path, removed, message):
+    folder = write_fine_tune(tmp_path / "tuned")
+    for name in removed:
+        (folder / name).unlink()
+    with pytest.raises(omni_rt.CheckpointError, match=message):
+        omni_rt.Engine(folder, device="cpu")
 
 
 def test_names_shapes_and_shares_at_the_real_size():

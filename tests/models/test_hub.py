@@ -1,84 +1,30 @@
 """Hub ids, through the real client against a small hub on loopback."""
 
-import hashlib
-import json
-import threading
-from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
-
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants
 
+import bagel_fine_tunes as fine_tunes
 import omni_rt
 from bagel_cases import CHECKPOINT
-from pictures import assert_same_picture
+from pictures import assert_same_picture, scene
+from stand_in_hub import Hub, files_of
 from tiny_checkpoint import SMALL
 
-COMMIT = "a" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, files = unquote(urlsplit(self.path).path), self.server.files
-        if "/team/absent" in path:
-            self.reply(404, error="RepoNotFound")
-        elif path.endswith("/revision/nightly"):
-            self.reply(404, error="RevisionNotFound")
-        elif "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": etag(data)}
-                for name, data in files.items()
-            ]
-            self.reply(200, json.dumps(tree).encode())
-        elif path.startswith("/api/"):
-            listing = {"id": "team/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-            self.reply(200, json.dumps(listing).encode())
-        elif "/team/gated" in path:
-            self.reply(401, error="GatedRepo")
-        else:
-            name = path.split(f"/resolve/{COMMIT}/")[1]
-            self.server.fetched.add(name)
-            self.reply(200, files[name])
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", error=None):
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": f'"{etag(body)}"', "X-Repo-Commit": COMMIT}
-        for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-def etag(data):
-    return hashlib.sha1(data).hexdigest()
-
-
-def files_of(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+UNREAD = {"banner.png": b"1", "transformer/diffusion_pytorch_model.fp16.safetensors": b"2"}
 
 
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.fetched = set()
-    server.files = files_of(tiny)
-    server.files |= {"banner.png": b"1", "transformer/diffusion_pytorch_model.fp16.safetensors": b"2"}
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    local = partial(
-        snapshot_download, endpoint=f"http://127.0.0.1:{server.server_port}", cache_dir=tmp_path, token=False
-    )
-    monkeypatch.setattr("omni_models.checkpoint.hub.snapshot_download", local)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    yield server
-    server.shutdown()
-    server.server_close()
+    hub = Hub(files_of(tiny) | UNREAD)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    yield hub
+    hub.close()
 
 
 def test_only_needed_files_are_fetched_and_then_serve_offline(hub, engine):
@@ -86,13 +32,12 @@ def test_only_needed_files_are_fetched_and_then_serve_offline(hub, engine):
         assert_same_picture(
             downloaded.generate("x", **SMALL).images[0], engine.generate("x", **SMALL).images[0]
         )
-    assert hub.files.keys() - hub.fetched == {
-        "banner.png",
-        "transformer/diffusion_pytorch_model.fp16.safetensors",
-    }
-    hub.shutdown()
-    hub.server_close()
-    with omni_rt.Engine("team/tiny", device="cpu") as cached:
+    assert hub.files.keys() - hub.fetched == {*UNREAD, "text_encoder/generation_config.json"}
+    hub.close()
+    with (
+        pytest.warns(UserWarning, match="using the cached team/tiny"),
+        omni_rt.Engine("team/tiny", device="cpu") as cached,
+    ):
         assert cached.generate("x", **SMALL).images
 
 
@@ -105,9 +50,21 @@ def test_each_family_fetches_all_it_needs(hub, family, tiny_glm, tiny_editors):
 
 def test_a_bad_request_fetches_no_weights(hub):
     with pytest.raises(omni_rt.RequestError, match="tokens long"):
-        omni_rt.generate("7" * 600, model="team/tiny")
+        omni_rt.generate("7" * 6000, model="team/tiny")
     assert hub.fetched
-    assert not [name for name in hub.fetched if name.endswith(".safetensors")]
+    assert not hub.fetched_weights
+
+
+@pytest.mark.parametrize("files", [fine_tunes.renamed, fine_tunes.sharded])
+def test_a_bagel_fine_tune_is_judged_by_its_headers_and_then_loads(hub, tmp_path, files):
+    changes = fine_tunes.without_vision, fine_tunes.with_small_table, fine_tunes.without_tokenizer_json
+    hub.files = files_of(fine_tunes.write_fine_tune(tmp_path / "tuned", *changes, files))
+    for options, message in [({"width": 528}, "16 to 512"), ({"image": scene(64, 64)}, "no vision tower")]:
+        with pytest.raises(omni_rt.RequestError, match=message):
+            omni_rt.generate("x", model="team/tiny", **options)
+    assert not hub.fetched_weights
+    with omni_rt.Engine("team/tiny", device="cpu") as engine:
+        assert engine.generate("x", height=32, width=32, num_inference_steps=2).images
 
 
 @pytest.mark.parametrize(

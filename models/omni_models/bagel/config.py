@@ -12,7 +12,6 @@ from ..autoencoder.convolutional import Design, GroupNorm, PixelAttention, Stack
 from ..checkpoint.source import Shape
 from ..tokens.language_model import LanguageConfig
 
-LATENT_GRID = 64  # patches a side that the position table holds
 LATENT_CHANNELS = 16
 
 

@@ -20,30 +20,36 @@ from ..request import Request
 from ..tokens.decoder import Sampling
 from ..validation import check_extra_args, check_length
 from . import names, sizes
-from .config import LATENT_GRID, FluxAutoencoderConfig, LlmConfig, VitConfig
+from .config import FluxAutoencoderConfig, LlmConfig, VitConfig
+from .contents import Contents
 from .guidance import EDIT_ARGS, PictureArgs, TextArgs
 from .pipeline import BagelPipeline
 from .tokenizer import BagelTokenizer
 from .transformer import Transformer
 
 MOST_PROMPT_TOKENS = 8192
+MAX_SOURCES = 4
 MAX_TOKENS = 999  # the authors' 1000 counts one that is dropped
 SAMPLING_TEMPERATURE = 0.3
 
 
 class Bagel(Model):
     side_multiple = 16
-    longest_side = LATENT_GRID * side_multiple
-    source_counts = range(5)
     outputs = ("image", "text")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint, steps=50, guidance_scale=4.0)
         self.llm_config = checkpoint.config("llm_config.json", LlmConfig)
-        self.vit_config = checkpoint.config("vit_config.json", VitConfig)
+        self.contents = Contents.read(checkpoint)
+        has_vision = self.contents.has_vision
+        self.vit_config = checkpoint.config("vit_config.json", VitConfig) if has_vision else None
         self.language_config = self.llm_config.language
         self.tokenizer = BagelTokenizer(checkpoint, self.llm_config.vocab_size)
         self.head_dim = self.language_config.head_dim
+        self.source_counts = range(MAX_SOURCES + 1 if has_vision else 1)
+        self.longest_side = self.contents.latent_grid * self.side_multiple
+        for side in ("height", "width"):
+            self.defaults[side] = min(self.defaults[side], self.longest_side)
 
     def fits(self, layout: Layout) -> bool:
         config = self.language_config
@@ -54,7 +60,15 @@ class Bagel(Model):
         )
 
     def size_of_edit(self, sources: Sequence[Size]) -> Size:
-        return sizes.FOR_AUTOENCODER.size(sources[-1])
+        return sizes.FOR_AUTOENCODER.within(self.longest_side).size(sources[-1])
+
+    def resolve(self, options: Mapping[str, Any]) -> tuple[Request, list[str]]:
+        if options.get("image") and not self.contents.has_vision:
+            raise RequestError(
+                f"{self.checkpoint.name} has no vision tower (no vit_* or connector.* weights), "
+                "so it takes no image"
+            )
+        return super().resolve(options)
 
     def token_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         extra_args = options.get("extra_args", {})
@@ -94,7 +108,10 @@ class Bagel(Model):
 
     def workspace_elements(self, request: Request) -> Workspace:
         language, pixels = self.language_config, request.width * request.height
-        seen = [prod(sizes.FOR_AUTOENCODER.size(source.size)) for source in request.image]
+        fit = sizes.FOR_AUTOENCODER
+        if request.output == "image":
+            fit = fit.within(self.longest_side)
+        seen = [prod(fit.size(source.size)) for source in request.image]
         text = round_up(len(self.tokenizer.encode(request.prompt)) + 1, LONGEST_BUCKET)
         sources = [area // sizes.FOR_VISION.stride**2 for area in seen]
         branches = 1 if request.guidance_scale <= 1 else 2 + bool(seen)
@@ -104,13 +121,17 @@ class Bagel(Model):
         return Workspace(language.pass_elements(rows), language.cache_elements(slots), *maps)
 
     def build(self, context: Context) -> tuple[BagelPipeline, list[Component]]:
-        config = FluxAutoencoderConfig.from_shapes(self.checkpoint.tensors(names.AUTOENCODER_FILE, {}).shapes)
+        contents = self.contents
         with torch.device("meta"):
             transformer = Transformer(
-                self.llm_config, self.vit_config, self.tokenizer.picture_markers, context
+                self.llm_config,
+                self.vit_config,
+                contents.latent_grid,
+                self.tokenizer.picture_markers,
+                context,
             )
-            autoencoder = Autoencoder(config, True, context)
-        return BagelPipeline(self.tokenizer, transformer, autoencoder, context), [
-            names.transformer_component(transformer),
-            names.autoencoder_component(autoencoder, config.design),
+            autoencoder = Autoencoder(contents.autoencoder, True, context)
+        return BagelPipeline(self.tokenizer, transformer, autoencoder, self.longest_side, context), [
+            names.transformer_component(transformer, contents.transformer_file),
+            names.autoencoder_component(autoencoder, contents.autoencoder.design),
         ]

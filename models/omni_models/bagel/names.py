@@ -1,4 +1,4 @@
-"""What each parameter is called in Bagel's two files."""
+"""What Bagel's files are called, and each parameter in them."""
 
 from ..autoencoder import Autoencoder
 from ..autoencoder.convolutional import Design
@@ -6,6 +6,16 @@ from ..checkpoint.loading import Component, renaming
 from .transformer import Transformer
 
 AUTOENCODER_FILE = "ae.safetensors"
+# Whole files come first, because fine-tunes often keep the published index, which is then stale.
+TRANSFORMER_FILES = (
+    "ema.safetensors",
+    "model.safetensors",
+    "ema.safetensors.index.json",
+    "model.safetensors.index.json",
+)
+AUTOENCODER_PREFIXES = ("encoder.", "decoder.")
+VISION_PREFIXES = ("vit_", "connector.")
+LATENT_POSITIONS = "latent_pos_embed.pos_embed"
 LAYER = {  # `*` is where the generation expert's names have a suffix
     "attention_norm": "input_layernorm*",
     "qkv": "self_attn.{q_proj*,k_proj*,v_proj*}",
@@ -34,7 +44,7 @@ TRANSFORMER = {
     "vision.connector.2": "connector.fc2",
     "vision.language_positions.weight": "vit_pos_embed.pos_embed",
     "time_in": "time_embedder.mlp",
-    "latent_positions.weight": "latent_pos_embed.pos_embed",
+    "latent_positions.weight": LATENT_POSITIONS,
     "latents_in": "vae2llm",
     "latents_out": "llm2vae",
 }
@@ -47,8 +57,9 @@ MIDDLE = {
 }
 
 
-def transformer_component(transformer: Transformer) -> Component:
-    return Component("ema.safetensors", transformer, renaming(TRANSFORMER))
+def transformer_component(transformer: Transformer, file: str) -> Component:
+    # An index may list the autoencoder's file too.
+    return Component(file, transformer, renaming(TRANSFORMER), unused=AUTOENCODER_PREFIXES)
 
 
 def autoencoder_component(autoencoder: Autoencoder, design: Design) -> Component:

@@ -50,6 +50,7 @@ class BagelPipeline:
     tokenizer: BagelTokenizer
     transformer: Transformer
     autoencoder: Autoencoder
+    longest_side: int  # that the position table can place
     context: Context
 
     def __post_init__(self) -> None:
@@ -58,11 +59,13 @@ class BagelPipeline:
 
     def stacks(self) -> list[Stack]:
         """A step reads both experts, so they share a stage."""
-        return [
+        stacks = [
             *self.transformer.language.stacks("both"),
             Stack(GENERATION, "both", self.transformer.generation, repeated=True),
-            Stack("vision tower", "see", self.transformer.vision.encoder.layers),
         ]
+        if self.transformer.vision is not None:
+            stacks.append(Stack("vision tower", "see", self.transformer.vision.encoder.layers))
+        return stacks
 
     def run(self, request: Request) -> Generator[Step, None, Output]:
         with self.transformer.language.caches.lend() as cache:
@@ -80,8 +83,10 @@ class BagelPipeline:
             if isinstance(given, str):
                 past = self.transformer.read_text(self.tokenizer.segment(given), past, cache)
                 continue
-            picture = sizes.FOR_AUTOENCODER(given)
-            if noise is not None:
+            if noise is None:
+                picture = sizes.FOR_AUTOENCODER(given)
+            else:
+                picture = sizes.FOR_AUTOENCODER.within(self.longest_side)(given)
                 latents = self.autoencoder.encode(picture, picture.size, noise)
                 past = self.transformer.read_latents(
                     latents, self.autoencoder.grid(picture.size), past, cache

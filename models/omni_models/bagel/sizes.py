@@ -20,6 +20,11 @@ class Fit(NamedTuple):
             size = self._snapped(size, MOST_PIXELS / (size[0] * size[1]))  # the authors take no square root
         return self._snapped(size, self.longest / max(size)) if max(size) > self.longest else size
 
+    def within(self, longest_side: int) -> "Fit":
+        """Both limits shrink in proportion, for a model that cannot place a side of `longest`."""
+        longest = min(self.longest, longest_side)
+        return Fit(longest, self.shortest * longest // self.longest, self.stride)
+
     def _snapped(self, size: Size, scale: float) -> Size:
         width, height = (self.stride * max(round(round(side * scale) / self.stride), 1) for side in size)
         return width, height

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from tokenizers import Tokenizer
+from transformers import Qwen2Tokenizer
 
 from ..checkpoint.dummy import byte_spelling_tokenizer
 from ..checkpoint.source import Checkpoint
@@ -21,21 +22,29 @@ THINKING = {
 }
 
 
+def _read(checkpoint: Checkpoint, vocabulary: int) -> Tokenizer:
+    if checkpoint.folder is None:
+        fillers = range(min(PUBLISHED_TOKENS, vocabulary) - len(SPECIAL_TOKENS) - 256)
+        return byte_spelling_tokenizer([*SPECIAL_TOKENS, *(f"<{n}>" for n in fillers)])
+    if checkpoint.has("tokenizer.json"):
+        with checkpoint.reading("tokenizer.json"):
+            return Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+    if checkpoint.has("vocab.json") and checkpoint.has("merges.txt"):
+        with checkpoint.reading("vocab.json, merges.txt and tokenizer_config.json"):
+            return Qwen2Tokenizer.from_pretrained(checkpoint.folder).backend_tokenizer
+    raise CheckpointError(f"{checkpoint.name} has no tokenizer.json, nor vocab.json and merges.txt")
+
+
 class BagelTokenizer:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
-        if checkpoint.folder is None:
-            fillers = range(min(PUBLISHED_TOKENS, vocabulary) - len(SPECIAL_TOKENS) - 256)
-            self._tokenizer = byte_spelling_tokenizer([*SPECIAL_TOKENS, *(f"<{n}>" for n in fillers)])
-        else:
-            with checkpoint.reading("tokenizer.json"):
-                self._tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+        self._tokenizer = _read(checkpoint, vocabulary)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.tokens = self._tokenizer.get_vocab_size()  # fewer than the head has rows
         markers = [token for token in map(self._tokenizer.token_to_id, SPECIAL_TOKENS) if token is not None]
         if len(markers) < len(SPECIAL_TOKENS) or self.tokens > vocabulary:
             raise CheckpointError(
-                f"{checkpoint.name}: tokenizer.json must have {', '.join(SPECIAL_TOKENS)}, "
+                f"{checkpoint.name}: its tokenizer must have {', '.join(SPECIAL_TOKENS)}, "
                 f"and at most {vocabulary} tokens"
             )
         self.start, self.end, *self.picture_markers = markers

@@ -17,7 +17,7 @@ from ..layers.norm import RMSNorm
 from ..layers.packing import Packing, pack
 from ..tokens.cache import Cache
 from ..tokens.language_model import LanguageModel, Layer, NormedLinear, Pending
-from .config import LATENT_CHANNELS, LATENT_GRID, LlmConfig, VitConfig
+from .config import LATENT_CHANNELS, LlmConfig, VitConfig
 from .vision import Vision
 
 LATENTS, MARKERS = 0, 1
@@ -52,8 +52,16 @@ def channels_last(patches: Tensor) -> Tensor:
 
 
 class Transformer(nn.Module):
-    def __init__(self, llm: LlmConfig, vit: VitConfig, markers: Sequence[int], context: Context) -> None:
+    def __init__(
+        self,
+        llm: LlmConfig,
+        vit: VitConfig | None,
+        latent_grid: int,
+        markers: Sequence[int],
+        context: Context,
+    ) -> None:
         super().__init__()
+        self.latent_grid = latent_grid
         self.context, self.markers, self.rope_base = context, markers, llm.rope_theta
         config, width, patch_width = llm.language, llm.hidden_size, LATENT_CHANNELS * PATCH**2
         self.language = LanguageModel(config, context)  # the understanding expert
@@ -61,9 +69,9 @@ class Transformer(nn.Module):
             Layer(config, context, paints=True) for _ in range(config.layers)
         )
         self.generation_norm = RMSNorm(width, config.eps)
-        self.vision = Vision(vit, width, context)
+        self.vision = None if vit is None else Vision(vit, width, context)
         self.time_in = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
-        self.latent_positions = nn.Embedding(LATENT_GRID**2, width)
+        self.latent_positions = nn.Embedding(latent_grid**2, width)
         self.latents_in = nn.Linear(patch_width, width)
         self.latents_out = NormedLinear(width, patch_width, group=Group())
 
@@ -80,6 +88,7 @@ class Transformer(nn.Module):
         return past.plus(len(ids), len(ids))
 
     def read_pixels(self, pixels: Tensor, past: Past, cache: Cache) -> Past:
+        assert self.vision is not None
         with self.context.platform.varying_shapes():
             rows = torch.cat([self.language.embed(self.markers), self.vision(pixels)])
         turns = self.angles(torch.full([len(rows)], past.position))
@@ -104,7 +113,7 @@ class Transformer(nn.Module):
         packing = pack(by_stream, [1, 1], context, [past.slots for past in pasts])
         markers = self.language.embed(len(pasts) * [*self.markers])
         markers = packing.streams[MARKERS].own(markers, context.groups.ulysses)
-        return Conditioning(context.upload(table_rows(grid, LATENT_GRID)), markers, packing)
+        return Conditioning(context.upload(table_rows(grid, self.latent_grid)), markers, packing)
 
     def forward(self, latents: Tensor, conditioning: Conditioning, time: Tensor, cache: Tensor) -> Tensor:
         """From `[patches, channels]`, the velocity after each past: `[branches, patches, channels]`."""

@@ -1,46 +1,146 @@
-"""A checkpoint on the Hugging Face Hub: small files at once, weights when they are asked for."""
+"""A checkpoint on the Hugging Face Hub. A file is downloaded when it is first needed."""
 
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, is_offline_mode, snapshot_download
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+from huggingface_hub.utils import filter_repo_objects
 
 from ..errors import CheckpointError
-from .source import FolderCheckpoint
+from .source import FolderCheckpoint, SafetensorsFiles, Shape, Tensors, require_plain_float
 
-SMALL_FILES = [
-    "model_index.json",
-    "card.json",
-    "*/*config.json",
-    "*/*.index.json",
+SMALL_FILES = [  # downloaded at once, because other libraries read them straight from the folder
     "tokenizer/*",
     "processor/*",
-    "llm_config.json",
-    "vit_config.json",
     "tokenizer.json",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
 ]
+TIMEOUT = 30  # seconds for the hub to say which commit a revision is
+TIMEOUT_IF_CACHED = 5
 
 
 class HubCheckpoint(FolderCheckpoint):
+    """One commit's folder in Hugging Face's cache: the hub's, or without a hub the cached revision's."""
+
     def __init__(self, name: str, revision: str | None) -> None:
-        super().__init__(name, _download(name, revision, SMALL_FILES))
+        self.name, self._revision = name, revision or constants.DEFAULT_REVISION
+        self._hub_error: Exception | None = None
+        self._listed: set[str] = set()
+        with self._explaining():
+            self._cached = self._cached_folder()
+            self.folder = self._ask_hub()
+        self._download(filter_repo_objects(sorted(self._listed), allow_patterns=SMALL_FILES))
+        if self._cached is None:  # there is no older download to keep usable
+            self.mark_complete()
 
-    def fetch(self, paths: list[str]) -> None:
-        if not all(map(self.has, paths)):
-            # A snapshot's folder is named after its commit, so the weights match the configs already read.
-            _download(self.name, self.folder.name, paths)
+    def _cached_folder(self) -> Path | None:
+        with suppress(errors.LocalEntryNotFoundError):
+            # With no patterns it asks for no file. Whoever made the cache may have skipped any of them.
+            return Path(
+                snapshot_download(
+                    self.name, revision=self._revision, local_files_only=True, allow_patterns=[]
+                )
+            )
+        return None
 
+    def _ask_hub(self) -> Path:
+        timeout = TIMEOUT if self._cached is None else TIMEOUT_IF_CACHED
+        try:
+            info = HfApi().model_info(self.name, revision=self._revision, timeout=timeout)
+        except Exception as error:
+            if self._cached is None or isinstance(error, errors.RevisionNotFoundError):
+                raise
+            if not is_offline_mode():
+                warnings.warn(f"using the cached {self.name}, as the hub failed: {error}", stacklevel=2)
+            self._hub_error = error
+            return self._cached
+        if not REGEX_COMMIT_HASH.fullmatch(commit := str(info.sha)):  # it becomes part of a path
+            raise ValueError(f"the hub gave {commit!r} as its commit")
+        self._listed = {file.rfilename for file in info.siblings or []}
+        repository = repo_folder_name(repo_id=self.name, repo_type="model")
+        return Path(constants.HF_HUB_CACHE).expanduser().resolve() / repository / "snapshots" / commit
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.HFValidationError:
-        problem = "is not an existing folder, a hub id like 'Qwen/Qwen-Image', or 'demo'"
-    except errors.GatedRepoError:
-        problem = "is gated: accept its terms on its hub page, then run `hf auth login`"
-    except errors.RepositoryNotFoundError:
-        problem = "is not a folder here or a model on the hub (if it is private, run `hf auth login`)"
-    except errors.RevisionNotFoundError:
-        problem = f"has no revision {revision!r}"
-    except Exception as error:  # the hub's HTTP library, and so its errors, differ between releases
-        problem = f"is not a folder here, and could not be downloaded: {error}"
-    raise CheckpointError(f"{name!r} {problem}")
+    def _download(self, paths: Iterable[str]) -> None:
+        # In turn and on this thread, because Ctrl-C cannot stop snapshot_download's threads.
+        # By commit, so that all files match and the cached revision does not move.
+        for path in paths:
+            if super().has(path):
+                continue
+            self._require_hub(path)
+            if path in self._listed:
+                with self._explaining():
+                    hf_hub_download(self.name, path, revision=self.folder.name)
+
+    def _require_hub(self, wanted: str) -> None:
+        if self._hub_error is not None:
+            raise CheckpointError(
+                f"{self.name}: {wanted} is not in the cache, and cannot be downloaded: {self._hub_error}"
+            )
+
+    def mark_complete(self) -> None:
+        """Point the cached revision at this commit. Until then it names the last one that was whole."""
+        if self.folder == self._cached or self.folder.name == self._revision:
+            return
+        ref = self.folder.parents[1] / "refs" / self._revision
+        draft = ref.with_name(f"{ref.name}.{os.getpid()}.tmp")
+        with suppress(OSError):  # a shared cache may be read-only
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(self.folder.name)
+            draft.replace(ref)
+
+    def has(self, path: str) -> bool:
+        return path in self._listed or super().has(path)
+
+    def first_of(self, weight_files: Sequence[str]) -> str:
+        if not any(map(self.has, weight_files)):
+            self._require_hub(" or ".join(weight_files))
+        return super().first_of(weight_files)
+
+    def read_json(self, path: str) -> dict[str, Any]:
+        self._download([path])
+        return super().read_json(path)
+
+    def stored_shapes(self, component: str) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {}
+        for path in self.weight_files(component):
+            if super().has(path) or path not in self._listed:
+                shapes |= self._open([path]).shapes
+                continue
+            with self._explaining():
+                header = HfApi().parse_safetensors_file_metadata(self.name, path, revision=self.folder.name)
+            for name, tensor in header.tensors.items():
+                require_plain_float(self.where(path), name, tensor.dtype)
+                shapes[name] = tuple(tensor.shape)
+        return shapes
+
+    def tensors(self, component: str, wanted: Mapping[str, Shape]) -> Tensors:
+        return self._open(self.weight_files(component))
+
+    def _open(self, paths: list[str]) -> Tensors:
+        self._download(paths)
+        return SafetensorsFiles([self.folder / path for path in paths])
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+            return
+        except errors.HFValidationError:
+            problem = "is not an existing folder, a hub id like 'Qwen/Qwen-Image', or 'demo'"
+        except errors.GatedRepoError:
+            problem = "is gated: accept its terms on its hub page, then run `hf auth login`"
+        except errors.RepositoryNotFoundError:
+            problem = "is not a folder here or a model on the hub (if it is private, run `hf auth login`)"
+        except errors.RevisionNotFoundError:
+            problem = f"has no revision {self._revision!r}"
+        except Exception as error:  # the hub's HTTP library, and so its errors, differ between releases
+            problem = f"is not a folder here, and could not be downloaded: {error}"
+        raise CheckpointError(f"{self.name!r} {problem}")

@@ -56,7 +56,7 @@ def renaming(table: Mapping[str, str]) -> Callable[[str], list[str]]:
 class Component:
     """A module built on the meta device, and how its parameters are called in the checkpoint's `place`."""
 
-    place: str  # a folder, or one safetensors file
+    place: str  # a folder, a safetensors file, or an index of shards
     module: nn.Module
     stored_names: Callable[[str], Sequence[str]]  # one name for each of a parameter's pieces
     unused: tuple[str, ...] = ()  # prefixes of stored tensors that are skipped on purpose
@@ -141,6 +141,7 @@ def weights_size(components: Sequence[Component], context: Context) -> int:
 def load(checkpoint: Checkpoint, components: Sequence[Component], context: Context) -> None:
     size = weights_size(components, context)
     opened = [open_checked(checkpoint, component) for component in components]
+    checkpoint.mark_complete()
     for component in components:  # all before any copying, or weights would pin the blocks of its temporaries
         _allocate(component.module, context)
 

@@ -85,5 +85,8 @@ class WithDenoiser(Checkpoint):
     def tensors(self, component: str, wanted: Mapping[str, Shape]) -> Tensors:
         return self.file if component == "transformer" else self._base.tensors(component, wanted)
 
+    def mark_complete(self) -> None:
+        self._base.mark_complete()
+
     def where(self, component: str) -> str:
         return str(self.file.path) if component == "transformer" else super().where(component)

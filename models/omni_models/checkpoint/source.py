@@ -2,10 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import EllipsisType
 from typing import Any, Protocol, TypeVar
 
@@ -21,6 +21,10 @@ Shape = tuple[int, ...]
 Index = tuple[int | slice | EllipsisType, ...]
 
 PLAIN_FLOATS = {"F64", "F32", "F16", "BF16"}
+QUANTISED_ADVICE = (
+    "quantised folders are not supported, but quantization='fp8' quantises a plain one, "
+    "and Qwen-Image's transformer= takes an FP8 file"
+)
 
 
 class Tensors(Protocol):
@@ -49,6 +53,19 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensors(self, component: str, wanted: Mapping[str, Shape]) -> Tensors:
         """What `component` stores. `wanted` is for a checkpoint that makes its tensors up."""
+
+    def stored_shapes(self, component: str) -> dict[str, Shape]:
+        """From the files' headers, so no weights are downloaded."""
+        return self.tensors(component, {}).shapes
+
+    def mark_complete(self) -> None:  # noqa: B027 (only a download has something to do)
+        """Called once every weight that the model needs is present and checked."""
+
+    def first_of(self, weight_files: Sequence[str]) -> str:
+        for path in weight_files:
+            if self.has(path):
+                return path
+        raise CheckpointError(f"{self.name} lacks weights: it has no {' or '.join(weight_files)}")
 
     def where(self, component: str) -> str:
         """For messages."""
@@ -86,6 +103,11 @@ def open_safetensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     return {name: file.get_slice(name) for name in names}, file.metadata() or {}
 
 
+def require_plain_float(file: object, name: str, dtype: str) -> None:
+    if dtype not in PLAIN_FLOATS:
+        raise CheckpointError(f"{file}: {name} is {dtype}; {QUANTISED_ADVICE}")
+
+
 class SafetensorsFiles(Tensors):
     def __init__(self, paths: list[Path]) -> None:
         self.shapes: dict[str, Shape] = {}
@@ -93,11 +115,7 @@ class SafetensorsFiles(Tensors):
         for path in paths:
             for name, stored in open_safetensors(path)[0].items():
                 self._slices[name], self.shapes[name] = stored, tuple(stored.get_shape())
-                if stored.get_dtype() not in PLAIN_FLOATS:
-                    raise CheckpointError(
-                        f"{path}: {name} is {stored.get_dtype()}; quantised folders are not supported, "
-                        "but quantization='fp8' quantises a plain one, and transformer= takes an FP8 file"
-                    )
+                require_plain_float(path, name, stored.get_dtype())
 
     def read(self, name: str, index: Index, device: torch.device) -> Tensor:
         return self._slices[name][index]  # a view of the mapped file: only the pages of this part are read
@@ -125,19 +143,18 @@ class FolderCheckpoint(Checkpoint):
             raise CheckpointError(f"{self.name}: {path} does not hold a JSON object")
         return content
 
-    def fetch(self, paths: list[str]) -> None:
-        """Make these files present, if they exist anywhere."""
+    def weight_files(self, component: str) -> list[str]:
+        """`component` is a folder, a safetensors file, or an index of shards."""
+        if component.endswith((".safetensors", ".index.json")):
+            candidates = [component]
+        else:
+            files = [f"{component}/{stem}.safetensors" for stem in ("diffusion_pytorch_model", "model")]
+            candidates = [*(f"{file}.index.json" for file in files), *files]
+        found = self.first_of(candidates)
+        if found.endswith(".safetensors"):
+            return [found]
+        shards = self.config(found, _ShardIndex).weight_map.values()
+        return sorted({str(PurePosixPath(found).parent / shard) for shard in shards})
 
     def tensors(self, component: str, wanted: Mapping[str, Shape]) -> Tensors:
-        stems = [f"{component}/{stem}.safetensors" for stem in ("diffusion_pytorch_model", "model")]
-        stems = [component] if component.endswith(".safetensors") else stems
-        if index := next(filter(self.has, (f"{stem}.index.json" for stem in stems)), None):
-            shards = self.config(index, _ShardIndex).weight_map.values()
-            paths = sorted({f"{component}/{shard}" for shard in shards})
-            self.fetch(paths)
-        else:
-            self.fetch(stems)
-            paths = [stem for stem in stems if self.has(stem)][:1]
-        if not paths:
-            raise CheckpointError(f"{self.name} lacks weights: it has no {' or '.join(stems)}")
-        return SafetensorsFiles([self.folder / path for path in paths])
+        return SafetensorsFiles([self.folder / path for path in self.weight_files(component)])

@@ -1,0 +1,101 @@
+"""A small Hugging Face Hub on loopback, for the real client to talk to."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves `files` as the only commit of any model."""
+
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.url = files, f"http://127.0.0.1:{self.server_port}"
+        self.fetched = set()  # whole, not just a range
+        self.status = None  # of every reply
+        self.silent = False  # accepts connections, and never answers
+        self.stalls_in = None  # the name of a file whose second half never comes
+        self.stalled, self.closed = threading.Event(), threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    @property
+    def commit(self):
+        return digest(repr({name: digest(data) for name, data in self.files.items()}).encode())
+
+    @property
+    def fetched_weights(self):
+        return {name for name in self.fetched if name.endswith(".safetensors")}
+
+    def close(self):
+        self.closed.set()
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, hub = unquote(urlsplit(self.path).path), self.server
+        if hub.silent:
+            hub.closed.wait()
+        elif hub.status:
+            self.reply(hub.status)
+        elif "/team/absent" in path or "/Qwen/" in path:
+            self.reply(404, error="RepoNotFound")
+        elif path.endswith("/revision/nightly"):
+            self.reply(404, error="RevisionNotFound")
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                for name, data in hub.files.items()
+            ]
+            self.reply(200, json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in hub.files]
+            self.reply(200, json.dumps({"id": "team/tiny", "sha": hub.commit, "siblings": siblings}).encode())
+        elif "/team/gated" in path:
+            self.reply(401, error="GatedRepo")
+        else:
+            self.send_file(path.partition("/resolve/")[2].partition("/")[2])
+
+    do_HEAD = do_GET
+
+    def send_file(self, name):
+        hub = self.server
+        if name not in hub.files:
+            self.reply(404, error="EntryNotFound")
+        elif "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            self.reply(206, hub.files[name][first : last + 1])
+        elif name == hub.stalls_in and self.command == "GET":
+            self.reply(200, hub.files[name], sent=len(hub.files[name]) // 2)
+            hub.stalled.set()
+            hub.closed.wait()
+        else:
+            hub.fetched.add(name)
+            self.reply(200, hub.files[name])
+
+    def reply(self, status, body=b"", error=None, sent=None):
+        self.send_response(status)
+        headers = {
+            "Content-Length": len(body),
+            "ETag": f'"{digest(body)}"',
+            "X-Repo-Commit": self.server.commit,
+        }
+        for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:sent])
+
+    def log_message(self, *arguments):
+        pass
