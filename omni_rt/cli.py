@@ -73,6 +73,10 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[Progress], None]]:
             bar.stop()
 
 
+def _without_unset(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def _print_text(progress: Progress) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(progress.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
@@ -90,11 +94,11 @@ def generate(
     **flags: Any,
 ) -> None:
     """Make or edit pictures, or answer in text."""
-    options = {} if config is None else read_config(config)
+    options = {} if config is None else _without_unset(read_config(config))
     if isinstance(options.get("extra_args"), dict) and isinstance(flags["extra_args"], dict):
         flags["extra_args"] = options["extra_args"] | flags["extra_args"]
     flags |= {"model": model, "file": file}
-    options |= {name: value for name, value in flags.items() if value is not None}
+    options |= _without_unset(flags)
     model_name = options.pop("model", "demo")
     file = user_path(options.pop("file")) if "file" in options else None
     if Path(str(options.get("output"))).suffix:
@@ -145,7 +149,7 @@ def _settings(
         raise RequestError(f"the model is named twice: as {model!r}, and by --model")
     flags = flags | {"model": model or model_flag}
     options = {} if config is None else read_config(config, flags)
-    return Settings.read(options | {name: value for name, value in flags.items() if value is not None})
+    return Settings.read(options | _without_unset(flags))  # the file's None stays: a blank api_key is refused
 
 
 @app.command()

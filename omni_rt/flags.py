@@ -8,12 +8,11 @@ from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import typer
-import yaml
 from rich.console import Console
 
 from omni_models.errors import CheckpointError, EngineError, RequestError
 
-from .config_file import SHORT_NAMES, PlainLoader, RepeatedKey
+from .plain_yaml import SHORT_NAMES, YamlError, load_yaml
 
 messages = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
@@ -26,11 +25,9 @@ def _core_type(hint: Any) -> Any:
 
 def _parse_mapping(text: str) -> object:
     try:
-        return yaml.load(text, PlainLoader)
-    except RepeatedKey as error:
-        raise typer.BadParameter(f"it {error}") from None
-    except yaml.YAMLError:
-        raise typer.BadParameter("expected a mapping like '{flow_shift: 3}'") from None
+        return load_yaml(text)
+    except YamlError as error:
+        raise typer.BadParameter(f"it {error}; expected a mapping like '{{flow_shift: 3}}'") from None
 
 
 def _parameter(name: str, hint: Any, panel: str) -> inspect.Parameter:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from PIL import ExifTags, Image
@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 from omni_models.errors import RequestError
 
 from .decoding import TOO_LARGE, load
+from .masks import openai_marks, unambiguous_marks
 
 _TURNS_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,15 +34,20 @@ def read_picture(source: object, name: str) -> Image.Image:
 
 
 def read_mask(source: object, name: str) -> Image.Image:
-    """Mode L: 255 where `source` is transparent, or white if it is wholly opaque, and 0 elsewhere."""
+    """Mode L: 255 where `source` is clear or, if it is nowhere, white. One that may mean either is refused."""
+    return _read_marks(source, name, unambiguous_marks)
+
+
+def read_openai_mask(source: object, name: str) -> Image.Image:
+    """As `read_mask`, but by OpenAI's rule: clear pixels, if there are any, always mark the change."""
+    return _read_marks(source, name, openai_marks)
+
+
+def _read_marks(
+    source: object, name: str, rule: Callable[[Image.Image, Image.Image | None], Image.Image]
+) -> Image.Image:
     with _refusing(source, name):
-        colours, alpha = _split_alpha(_upright(load(source)))
-        if alpha is None:
-            mask = colours.convert("L").point([0] * 128 + [255] * 128)
-        else:
-            mask = alpha.point([255] * 128 + [0] * 128)
-        if mask.getbbox() is None:
-            raise ValueError("it marks nothing; make the part to change transparent, or white on black")
+        mask = rule(*_split_alpha(_upright(load(source))))
         mask.info = {}
         return mask
 

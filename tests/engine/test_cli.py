@@ -179,7 +179,7 @@ def test_config_values_mean_what_they_look_like(tmp_path):
         "seed: 010\nguidance_scale: 1e1\nnegative_prompt: no\nrevision: 2024-13-45\nmodel:"
     )
     expected = {"seed": 10, "guidance_scale": 10.0, "negative_prompt": "no", "revision": "2024-13-45"}
-    assert read_config(tmp_path / "c.yaml") == expected
+    assert read_config(tmp_path / "c.yaml") == expected | {"model": None}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -274,7 +274,7 @@ def test_a_closed_image_is_read_only_if_it_still_has_its_pixels():
         encoded(row("I;16", 300, 32000, 33000, 65535)),
         encoded(row("L", 0, 0, 255, 255), "JPEG", quality=50),
         encoded(row("LA", (0, 255), (0, 255), (255, 255), (255, 255))),
-        encoded(row("LA", (255, 255), (255, 128), (0, 127), (0, 0))),
+        encoded(row("LA", (0, 255), (0, 128), (0, 127), (0, 0))),
         encoded(row("P", 1, 1, 0, 0, transparency=0)),
     ],
     ids=["grey", "1-bit", "16-bit", "jpeg", "opaque", "alpha", "palette"],
@@ -284,7 +284,7 @@ def test_a_mask_marks_what_is_transparent_or_else_white(source):
     assert mask == row("L", 0, 0, 255, 255) and read_mask(mask, "mask") == mask
 
 
-@pytest.mark.parametrize("source", [row("L", 0, 127), row("LA", (0, 255)), row("LA", (255, 200))])
+@pytest.mark.parametrize("source", [row("L", 0, 127), row("LA", (0, 255)), row("LA", (0, 200))])
 def test_a_mask_that_marks_nothing_is_refused(source):
     with pytest.raises(RequestError, match="cannot read mask: it marks nothing"):
         read_mask(source, "mask")
