@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from omni_models.errors import RequestError
 
+from .fork import claim_process, is_forked_child, refuse_forked_child
 from .job import Job
 from .options import EngineOptions, RequestOptions, check_request
 from .policy import Limits, cost_of
@@ -41,12 +42,14 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Unpack[EngineOptions]) -> None:
+        claim_process()
         from .plan import Plan  # torch takes seconds to import, so `import omni_rt` leaves it for now
 
         self._start(Plan.make(model, options))
 
     @classmethod
     def _from_plan(cls, plan: "Plan") -> Self:
+        claim_process()
         engine = cls.__new__(cls)
         engine._start(plan)
         return engine
@@ -72,6 +75,7 @@ class Engine:
         **options: Unpack[RequestOptions],
     ) -> Job:
         """Check a request and queue it. `on_progress` runs on the engine's thread, so keep it short."""
+        refuse_forked_child()
         if on_progress is not None and (not callable(on_progress) or iscoroutinefunction(on_progress)):
             raise RequestError(f"on_progress must be a function, and not an async one; got {on_progress!r}")
         request, notes = self._model.resolve(check_request(prompt, options))
@@ -103,8 +107,8 @@ class Engine:
 
     @property
     def closed(self) -> bool:
-        """True after `close()`, or after a failure that the engine cannot recover from."""
-        return self._scheduler.stopped
+        """True after `close()`, after a failure that the engine cannot recover from, or in a forked child."""
+        return self._scheduler.stopped or is_forked_child()
 
     def close(self) -> None:
         """Cancel unfinished requests, stop any workers and free the weights."""

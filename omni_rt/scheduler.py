@@ -3,13 +3,14 @@
 import threading
 import traceback
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn
 
 from omni_models.errors import EngineError
 
+from .fork import is_forked_child
 from .policy import Limits, Load, Policy, Ticket
 from .results import Progress, Result
 from .runners import Broken, Runner
@@ -24,7 +25,7 @@ class QueueFull(EngineError):
 
 @dataclass(eq=False)
 class _Entry(Ticket):
-    steps: Generator[Progress, None, Result]
+    steps: Generator[Progress | None, None, Result]
     on_progress: Callable[[Progress], object] | None
     future: Future[Result] = field(default_factory=Future)  # never marked as running, so it can be cancelled
 
@@ -36,6 +37,27 @@ def _preview_too_late() -> NoReturn:
 def _fail(future: Future[Result], error: BaseException) -> None:
     with suppress(InvalidStateError):  # already cancelled or failed
         future.set_exception(error)
+
+
+def _clear_frames(error: BaseException) -> None:
+    """An error's frames would keep their tensors alive."""
+    for link in filter(None, (error, error.__cause__)):
+        traceback.clear_frames(link.__traceback__)
+
+
+def _callback_failure(error: BaseException) -> BaseException:
+    """The callback's own error, unless whoever waits would take that for something other than a failure."""
+    import asyncio  # a sixth of the time that `import omni_rt` would take
+
+    ends_a_loop = isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit)
+    looks_cancelled = isinstance(error, CancelledError | asyncio.CancelledError)
+    looks_unfinished = isinstance(error, TimeoutError | InvalidStateError)
+    looks_successful = not error  # a Future tests the truth of its exception
+    if not (ends_a_loop or looks_cancelled or looks_unfinished or looks_successful):
+        return error
+    failure = EngineError(f"on_progress raised {error!r}")
+    failure.__cause__ = error
+    return failure
 
 
 class Scheduler:
@@ -81,6 +103,8 @@ class Scheduler:
         return entry.future
 
     def close(self) -> None:
+        if is_forked_child():  # the requests, the workers and their files are the parent's
+            return
         for entry in self._stop("the engine is closed"):
             entry.future.cancel()
         self._runner.interrupt()
@@ -93,14 +117,17 @@ class Scheduler:
             self._changed.notify()
             return list(self._policy.tickets)
 
-    def _break(self, cause: str) -> None:
-        refusal = f"the engine has stopped: {cause}"
+    def _break(self, reason: str, cause: BaseException | None = None) -> None:
+        refusal = f"the engine has stopped: {reason}"
         for entry in self._stop(refusal):
-            _fail(entry.future, EngineError(refusal))
+            error = EngineError(refusal)
+            error.__cause__ = cause
+            _fail(entry.future, error)
 
-    def _give_up(self, cause: str) -> None:
-        self._may_be_stuck = bool(self._policy.tickets)  # in a collective that will never finish
-        self._break(cause)
+    def _give_up(self, reason: str) -> None:
+        # With peers, the engine's thread may be in a collective that will never finish.
+        self._may_be_stuck = self._runner.has_peers and bool(self._policy.tickets)
+        self._break(reason)
 
     def _serve(self) -> None:
         with closing(self._runner):
@@ -129,7 +156,7 @@ class Scheduler:
         try:
             entry.steps.close()
         except Exception as error:  # a worker has died, or was ended
-            self._break(str(error))
+            self._break(str(error), error)
         with self._changed:
             self._policy.remove(entry)
 
@@ -138,18 +165,19 @@ class Scheduler:
         try:
             if not self._runner.any_rank(entry.future.done()):
                 progress = next(entry.steps)
-                entry.stage = progress.stage
-                self._report(entry, progress)
+                if progress is not None:
+                    entry.stage = progress.stage
+                    self._report(entry, progress)
                 return True
             _fail(entry.future, EngineError("the request was cancelled, or failed, on another rank"))
         except StopIteration as finished:
             with suppress(InvalidStateError):
                 entry.future.set_result(finished.value)
         except Broken as error:
-            self._break(str(error))
+            _clear_frames(error)
+            self._break(str(error), error)
         except Exception as error:
-            for link in filter(None, (error, error.__cause__)):
-                traceback.clear_frames(link.__traceback__)  # or the error would keep their tensors alive
+            _clear_frames(error)
             _fail(entry.future, error)
         return False
 
@@ -158,6 +186,6 @@ class Scheduler:
             if entry.on_progress is not None:
                 entry.on_progress(progress)
         except BaseException as error:  # even sys.exit(): it ends this request, not the engine's thread
-            _fail(entry.future, error)
+            _fail(entry.future, _callback_failure(error))
         if progress._preview is not None:
             progress._preview = _preview_too_late

@@ -3,14 +3,23 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 from .engine import Engine
+from .fingerprint import cached_revision, local_files
+from .fork import claim_process
 from .options import Options, check_engine_options, check_request, split_options
 from .results import Progress, Result
 
+
+class _Kept(NamedTuple):
+    engine: Engine
+    key: object
+    revision: list[str]
+
+
 _lock = threading.RLock()
-_kept: tuple[object, Engine] | None = None
+_kept: _Kept | None = None
 
 
 def generate(
@@ -22,23 +31,34 @@ def generate(
 ) -> Result:
     """Make pictures, taking the options of both `Engine` and `Engine.generate`.
 
-    A second call with the same model and engine options loads nothing. `close()` frees the engine.
+    A second call with the same model and engine options loads nothing, unless the model's files have changed.
+    `close()` frees the engine.
     """
     global _kept
+    claim_process()
     engine_options, request_options = split_options(options)
-    key = (model, check_engine_options(engine_options))
+    engine_options = check_engine_options(engine_options)
     request = check_request(prompt, request_options)
     if kept := _kept:
-        kept[1]._scheduler.refuse_to_wait_for_itself()
+        kept.engine._scheduler.refuse_to_wait_for_itself()
     with _lock:  # held to the end, or a call for another model would close this one's engine under it
-        if _kept is None or _kept[0] != key or _kept[1].closed:
+        # Files are looked at before they load, so that the next call notices a change during the load.
+        key = (model, engine_options, local_files(model, engine_options))
+        kept = _kept
+        if (
+            kept is None
+            or kept.engine.closed
+            or kept.key != key
+            or kept.revision != cached_revision(model, engine_options)
+        ):
             from .plan import Plan
 
             plan = Plan.make(model, engine_options)
             plan.model.resolve(request)  # refuse a bad request before minutes of loading
             close()
-            _kept = key, Engine._from_plan(plan)
-        return _kept[1].generate(on_progress=on_progress, **request)
+            engine = Engine._from_plan(plan)
+            _kept = kept = _Kept(engine, key, cached_revision(model, engine_options))  # after any download
+        return kept.engine.generate(on_progress=on_progress, **request)
 
 
 def close() -> None:
@@ -46,4 +66,4 @@ def close() -> None:
     global _kept
     kept, _kept = _kept, None
     if kept is not None:
-        kept[1].close()
+        kept.engine.close()

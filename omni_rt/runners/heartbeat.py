@@ -1,7 +1,6 @@
 """Noticing that a rank on another machine is gone."""
 
 import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -19,7 +18,7 @@ class Heartbeat:
     ) -> None:
         self._store, self._rank = roll_call.store.clone(), roll_call.rank
         self._store.set_timeout(timedelta(seconds=SILENCE_SECONDS))
-        self._heard = dict.fromkeys(range(roll_call.ranks), (0, time.monotonic()))
+        self._heard = dict.fromkeys(range(roll_call.ranks), (0, 0.0))  # last count, seconds of silence
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._beat, args=(give_up, is_busy), daemon=True)
         self._thread.start()
@@ -33,14 +32,15 @@ class Heartbeat:
 
     def _listen(self) -> str | None:
         trouble = None
-        for peer, (last_count, when) in self._heard.items():
+        for peer, (last_count, silence) in self._heard.items():
             try:
                 count = self._store.add(f"beats of {peer}", int(peer == self._rank))
             except RuntimeError:
                 return "torchrun's store no longer answers"
-            if count != last_count:
-                self._heard[peer] = count, time.monotonic()
-            elif time.monotonic() - when > SILENCE_SECONDS:
+            # Beats are counted, and no clock is read: time in which this process was suspended is left out.
+            silence = silence + BEAT_SECONDS if count == last_count else 0.0
+            self._heard[peer] = count, silence
+            if silence > SILENCE_SECONDS:
                 trouble = f"rank {peer} has been silent for {SILENCE_SECONDS:.0f} s"
         return trouble
 

@@ -1,12 +1,24 @@
 """Messages between the engine and its workers: JSON, then raw pixels for each picture. Nothing is pickled."""
 
 import json
+import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
 from PIL import Image
 
+from omni_models.errors import CheckpointError, EngineError, RequestError, SharedError
+
+from . import Broken
+
 Message = dict[str, Any]
+
+# Each comes before its base class.
+ERRORS = {kind.__name__: kind for kind in (SharedError, Broken, EngineError, RequestError, CheckpointError)}
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an error from a worker. Its text is the traceback there."""
 
 
 def send(connection: Connection, kind: str, **content: object) -> None:
@@ -29,3 +41,20 @@ def receive(connection: Connection) -> Message:
         return Image.frombytes(part["picture mode"], part["size"], connection.recv_bytes())
 
     return json.loads(connection.recv_bytes(), object_hook=restore)
+
+
+def send_error(connection: Connection, rank: int, error: Exception) -> None:
+    name = next((name for name, kind in ERRORS.items() if isinstance(error, kind)), None)
+    message = str(error)
+    if name is None:  # nothing expected this error, so the rank may be in any state
+        name, message = Broken.__name__, f"rank {rank} failed: {type(error).__name__}: {error}"
+    if issubclass(ERRORS[name], EngineError):
+        message = message.partition("\n")[0]  # torch's run to many lines, which the traceback keeps
+    remote = f"in rank {rank}:\n" + "".join(traceback.format_exception(error)).rstrip()
+    send(connection, "error", error=name, message=message, traceback=remote)
+
+
+def restore_error(reply: Message) -> Exception:
+    error = ERRORS[reply["error"]](reply["message"])
+    error.__cause__ = RemoteTraceback(reply["traceback"])
+    return error

@@ -10,11 +10,9 @@ from collections.abc import Generator
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from omni_models.errors import CheckpointError, EngineError, RequestError
-
 from ..results import Progress, Result
 from . import Runner
-from .wire import Message, receive, send
+from .wire import Message, receive, send, send_error
 
 
 class Worker:
@@ -23,7 +21,7 @@ class Worker:
 
     def __init__(self, rank: int, connection: Connection, rendezvous: str) -> None:
         self._rank, self._connection, self._rendezvous = rank, connection, rendezvous
-        self._jobs: dict[int, Generator[Progress, None, Result]] = {}
+        self._jobs: dict[int, Generator[Progress | None, None, Result]] = {}
 
     def serve(self) -> NoReturn:
         commands = {
@@ -37,8 +35,8 @@ class Worker:
             message = receive(self._connection)
             try:
                 commands[message["kind"]](message)
-            except (RequestError, CheckpointError, EngineError) as error:
-                send(self._connection, "error", error=type(error).__name__, message=str(error))
+            except Exception as error:
+                send_error(self._connection, self._rank, error)
 
     def _load(self, message: Message) -> None:
         # Imported only now, so that the parent is being watched during the seconds that this takes.
@@ -79,7 +77,7 @@ class Worker:
     def _step(self, message: Message) -> None:
         steps = self._jobs.pop(message["job"])
         try:
-            self._latest = next(steps)
+            latest = next(steps)
         except StopIteration as finished:
             # The engine has the request, and needs the pictures only once.
             images = finished.value.images if self._rank == 0 else []
@@ -87,6 +85,8 @@ class Worker:
                 self._connection, "result", result=vars(finished.value) | {"images": images, "request": None}
             )
         else:
+            assert latest is not None, "one rank of several never repeats a step"
+            self._latest = latest
             self._jobs[message["job"]] = steps
             progress = dict(vars(self._latest))
             previewable = progress.pop("_preview") is not None

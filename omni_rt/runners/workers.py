@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from itertools import count
@@ -18,33 +17,37 @@ from typing import cast
 
 from PIL.Image import Image
 
-from omni_models.errors import CheckpointError, EngineError, RequestError, SharedError
+from omni_models.errors import SharedError
 from omni_models.request import Request
 from omni_platforms import platform_of
 from omni_platforms.collectives import HOST_LOOPBACK
 
+from ..fork import is_forked_child
 from ..plan import Plan
 from ..results import Progress, Result
 from . import Broken, Runner
-from .wire import Message, receive, send
-
-ERRORS = {kind.__name__: kind for kind in (RequestError, CheckpointError, EngineError, SharedError, Broken)}
+from .watchdog import Watchdog
+from .wire import Message, receive, restore_error, send
 
 
 class WorkerRunner(Runner):
     def __init__(self, plan: Plan) -> None:
+        checkpoint = plan.model.checkpoint
+        # A worker would take "./demo" for the built-in model, and a link may be retargeted while it starts.
+        model = checkpoint.name if checkpoint.folder is None else str(checkpoint.folder.resolve())
         plan.check_weights()  # one download for all, and a bad checkpoint starts no process
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
-        self._ending, self._jobs = threading.Event(), count()
+        self._watchdog = Watchdog(self._processes)
+        self._jobs = count()
         self._rendezvous = tempfile.mkdtemp(prefix="omni_rt-")
         try:
             for rank in range(plan.layout.ranks):
                 self._spawn(rank, plan)
-            checkpoint = plan.model.checkpoint
+            self._watchdog.start()
             ready = self._ask(
                 "load",
-                model=str(checkpoint.folder or checkpoint.name),
+                model=model,
                 dummy=checkpoint.folder is None,
                 layout=plan.layout,
                 devices=list(map(str, plan.devices)),
@@ -56,6 +59,7 @@ class WorkerRunner(Runner):
             raise
         self.attention_backend, self.placement = ready[0]["attention_backend"], ready[0]["placement"]
         self.spare_memory = ready[0]["spare_memory"]
+        self.max_workspace = ready[0]["max_workspace"]
 
     def _spawn(self, rank: int, plan: Plan) -> None:
         ours, theirs = Pipe()
@@ -86,24 +90,16 @@ class WorkerRunner(Runner):
             try:
                 reply = replies[connection] = receive(connection)
             except (EOFError, OSError):
-                raise Broken(self._obituary(asked.index(connection))) from None
+                raise Broken(self._watchdog.cause_of_death(asked.index(connection))) from None
             # After any other error the remaining ranks may be waiting for this one, and never reply.
             if reply["kind"] == "error" and reply["error"] != SharedError.__name__:
-                raise ERRORS[reply["error"]](self._first_death() or reply["message"])
+                if death := self._watchdog.first_death():  # a dead rank is the cause of its peers' errors
+                    raise Broken(death)
+                raise restore_error(reply)
         for reply in replies.values():
             if reply["kind"] == "error":
-                raise SharedError(reply["message"])
+                raise restore_error(reply)
         return [replies[connection] for connection in asked]
-
-    def _obituary(self, rank: int) -> str:
-        self._processes[rank].kill()  # changes nothing if it is already on its way out
-        code = self._processes[rank].wait()
-        return f"rank {rank} died " + (f"from signal {-code}" if code < 0 else f"with exit code {code}")
-
-    def _first_death(self) -> str | None:
-        """A dead rank is the cause of its peers' errors."""
-        dead = (rank for rank, process in enumerate(self._processes) if process.poll() is not None)
-        return next(map(self._obituary, dead), None)
 
     def run(self, request: Request) -> Generator[Progress, None, Result]:
         replies = self._ask("start", job=(job := next(self._jobs)), request=vars(request))
@@ -111,7 +107,8 @@ class WorkerRunner(Runner):
             try:
                 yield Progress(**first["progress"], _preview=self._preview if first["previewable"] else None)
             except GeneratorExit:
-                self._ask("drop", job=job)
+                if not is_forked_child():  # a child drops its copy of this generator as it exits
+                    self._ask("drop", job=job)
                 raise
             replies = self._ask("step", job=job)
         peak = max(reply["result"]["peak_memory_mb"] for reply in replies)
@@ -121,15 +118,14 @@ class WorkerRunner(Runner):
         return self._ask("preview", ranks=1)[0]["picture"]
 
     def on_silence(self, give_up: Callable[[str], None], is_busy: Callable[[], bool]) -> None:
-        def watch() -> None:
-            while not self._ending.wait(0.5):
-                if not is_busy() and (death := self._first_death()) and not self._ending.is_set():
-                    give_up(death)
+        def on_death(cause: str) -> None:
+            give_up(cause)
+            self.interrupt()
 
-        threading.Thread(target=watch, name="omni_rt workers", daemon=True).start()
+        self._watchdog.on_death = on_death
 
     def interrupt(self) -> None:
-        self._ending.set()
+        self._watchdog.stop()
         for process in self._processes:
             process.kill()  # workers hold nothing worth saving, and a collective hears nothing else
 

@@ -2,7 +2,7 @@ import asyncio
 import gc
 import sys
 import threading
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, InvalidStateError, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -102,6 +102,44 @@ def test_a_failing_callback_fails_only_its_request(engine, callback, error):
     assert engine.generate("x", **SMALL).images
 
 
+class NoProblems(Exception):
+    def __len__(self):
+        return 0
+
+
+async def wait_for(job):
+    return await asyncio.wait_for(job, 30)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        StopIteration,
+        StopAsyncIteration,
+        GeneratorExit,
+        CancelledError,
+        asyncio.CancelledError,
+        TimeoutError,
+        InvalidStateError,
+        NoProblems,
+    ],
+)
+def test_a_callbacks_error_is_never_taken_for_an_end_a_cancellation_or_a_timeout(engine, kind):
+    def fail(progress):
+        raise kind("why")
+
+    options = SMALL | {"on_progress": fail}
+    for wait in (
+        lambda: list(map(lambda prompt: engine.generate(prompt, **options), "ab")),  # noqa: C417
+        lambda: engine.submit("x", **options).result(30),
+        lambda: asyncio.run(wait_for(engine.submit("x", **options))),
+    ):
+        with pytest.raises(omni_rt.EngineError, match=f"on_progress raised {kind.__name__}.*why") as caught:
+            wait()
+        assert type(caught.value.__cause__) is kind
+    assert engine.generate("x", **SMALL).images
+
+
 def test_running_out_of_memory_fails_only_its_request(engine, monkeypatch):
     def exhausted(*arguments):
         raise torch.OutOfMemoryError
@@ -132,6 +170,13 @@ def test_a_forgotten_engine_lives_as_long_as_its_jobs(tiny):
     assert job.result().images
     del job
     assert not thread.is_alive()
+
+
+def test_a_forgotten_engine_lives_while_its_job_is_awaited(tiny):
+    async def draw():
+        return await omni_rt.Engine(tiny, device="cpu").submit("x", **SMALL)
+
+    assert asyncio.run(draw()).images
 
 
 def test_generate_keeps_its_engine_until_the_options_change(tiny, engine, monkeypatch):

@@ -4,8 +4,10 @@ import os
 import shutil
 import signal
 import sys
+import textwrap
 import threading
 import time
+import traceback
 from concurrent.futures import CancelledError
 from ipaddress import ip_address
 from pathlib import Path
@@ -15,6 +17,7 @@ import pytest
 
 import omni_rt
 from lora_files import overflowing_lora
+from omni_rt.runners import watchdog
 from pictures import assert_same_picture
 from processes import PATIENCE, assert_all_end, program, workers_of
 from tiny_checkpoint import SMALL
@@ -48,8 +51,9 @@ def test_a_cancelled_bad_or_overflowing_request_leaves_the_ranks_in_step(split, 
         split.generate("x", height=7)
     with pytest.raises(ZeroDivisionError):
         split.generate("x", **SMALL, on_progress=lambda progress: 1 / (progress.step - 2))
-    with pytest.raises(omni_rt.EngineError, match="NaN"):
+    with pytest.raises(omni_rt.EngineError, match="NaN") as caught:
         split.generate("x", **SMALL, lora=overflowing_lora(tmp_path / "lora", tiny))
+    assert "pipeline.py" in "".join(traceback.format_exception(caught.value))
     assert_same_picture(split.generate("x", **SMALL).images[0], engine.generate("x", **SMALL).images[0])
 
 
@@ -87,6 +91,124 @@ def test_a_rank_that_dies_while_idle_closes_the_engine(tiny):
         with pytest.raises(omni_rt.EngineError, match="has stopped: rank 1 died"):
             engine.submit("x")
     assert not any(worker.is_running() for worker in workers), "close() must wait until they are reaped"
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(watchdog, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(watchdog, "MAX_STOPPED_SECONDS", 1.0)
+
+
+@pytest.mark.parametrize("busy", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_a_stopped_rank_closes_the_engine(tiny, impatient, busy):
+    with omni_rt.Engine(tiny, device="cpu", cfg_parallel_size=2) as engine:
+        workers = workers_of(engine)
+        jobs = [submit_and_wait_until_running(engine), engine.submit("x", **SMALL)] if busy else []
+        workers[1].suspend()
+        for job in jobs:
+            with pytest.raises(omni_rt.EngineError, match="rank 1 was stopped"):
+                job.result(timeout=PATIENCE)
+        assert_all_end(workers)
+        assert engine.closed
+        with pytest.raises(omni_rt.EngineError, match="rank 1 was stopped"):
+            engine.submit("x")
+
+
+def run_in_workers(monkeypatch, folder, source):
+    """Have each worker run `source` as its interpreter starts."""
+    (folder / "sitecustomize.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(folder)
+
+
+def test_a_rank_that_stops_while_loading_fails_the_start(tiny, impatient, tmp_path, monkeypatch):
+    run_in_workers(monkeypatch, tmp_path, "import signal; signal.raise_signal(signal.SIGSTOP)")
+    with pytest.raises(omni_rt.EngineError, match=r"rank \d was stopped"):
+        omni_rt.Engine(tiny, device="cpu", cfg_parallel_size=2)
+
+
+WATCHED = """
+    import subprocess, sys
+    from omni_rt.runners import watchdog
+
+    watchdog.POLL_SECONDS, watchdog.MAX_STOPPED_SECONDS = 0.05, 1.0
+    holds_the_gil = "import ctypes; ctypes.PyDLL(None).sleep(60)"
+    dog = watchdog.Watchdog([subprocess.Popen([sys.executable, "-c", holds_the_gil])])
+    dog.start()
+    print("watching")
+    input()
+    print(dog.first_death())
+"""
+
+
+def test_a_held_gil_short_stops_and_suspending_everything_are_not_taken_for_a_stopped_rank(tmp_path):
+    with program(tmp_path, WATCHED) as process:
+        assert process.stdout.readline() == "watching\n"
+        parent = psutil.Process(process.pid)
+        (worker,) = parent.children()
+        for change, seconds in [
+            *[(worker.suspend, 0.4), (worker.resume, 0.3)] * 3,
+            (worker.suspend, 0.2),
+            (parent.suspend, 1.2),
+            (parent.resume, 0.2),
+            (worker.resume, 1.2),
+        ]:
+            change()
+            time.sleep(seconds)
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "None\n"
+        worker.kill()
+
+
+FAILS_IN_A_STEP = """
+    from omni_models.qwen_image.denoiser import Denoiser
+
+    def broken_forward(*arguments):
+        raise RuntimeError("the first line\\nthe second line")
+
+    Denoiser.forward = broken_forward
+"""
+
+
+@pytest.mark.long
+def test_a_failure_that_closes_the_engine_has_the_workers_traceback(tiny, tmp_path, monkeypatch):
+    run_in_workers(monkeypatch, tmp_path, FAILS_IN_A_STEP)
+    with (
+        omni_rt.Engine(tiny, device="cpu", cfg_parallel_size=2) as engine,
+        pytest.raises(omni_rt.EngineError, match=r"has stopped: .*the first line$") as caught,
+    ):
+        engine.generate("x", **SMALL)
+    logged = "".join(traceback.format_exception(caught.value))
+    assert "in broken_forward" in logged and "the second line" in logged
+
+
+@pytest.mark.long
+def test_workers_load_the_folder_that_was_opened(tiny, engine, tmp_path, monkeypatch):
+    (tmp_path / "demo").symlink_to(tiny)
+    monkeypatch.chdir(tmp_path)
+    with omni_rt.Engine("./demo", device="cpu", cfg_parallel_size=2) as split:
+        assert_same_picture(split.generate("x", **SMALL).images[0], engine.generate("x", **SMALL).images[0])
+
+
+FORKS = """
+    import os, sys, threading, warnings, omni_rt
+
+    warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about forking with threads
+    running, go_on = threading.Event(), threading.Event()
+    engine = omni_rt.Engine({model!r}, device="cpu", cfg_parallel_size=2)
+    job = engine.submit("x", on_progress=lambda _: (running.set(), go_on.wait()), **{request!r})
+    running.wait()
+    if os.fork() == 0:
+        sys.exit()
+    print(os.wait()[1], sum(name.startswith("omni_rt-") for name in os.listdir()))
+    go_on.set()
+    print(len(job.result().images))
+"""
+
+
+@pytest.mark.long
+def test_a_forked_childs_exit_leaves_the_workers_and_their_files(tiny, tmp_path):
+    with program(tmp_path, FORKS.format(model=str(tiny), request=SMALL)) as parent:
+        assert parent.communicate(timeout=180) == ("0 1\n1\n", "")
 
 
 def test_an_error_while_loading_leaves_nothing(tiny, tmp_path, monkeypatch):
