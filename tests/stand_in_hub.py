@@ -49,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
             hub.closed.wait()
         elif hub.status:
             self.reply(hub.status)
-        elif "/team/absent" in path or "/Qwen/" in path:
+        elif "/team/absent" in path:
             self.reply(404, error="RepoNotFound")
         elif path.endswith("/revision/nightly"):
             self.reply(404, error="RevisionNotFound")

@@ -1,19 +1,21 @@
 """From what a user calls a model to the family that runs it."""
 
 import os
-from difflib import get_close_matches
+from collections.abc import Collection
 from pathlib import Path
 from pkgutil import resolve_name
 
 from .bagel import published as bagel
 from .checkpoint.dummy import DummyCheckpoint
-from .checkpoint.hub import HubCheckpoint
+from .checkpoint.hub import HubCheckpoint, ModelNotFoundError
+from .checkpoint.quantised import refuse_quantised
 from .checkpoint.single_file import SingleFile
 from .checkpoint.source import Checkpoint, FolderCheckpoint
 from .errors import CheckpointError, RequestError
 from .glm_image import published as glm_image
 from .model import Model
 from .qwen_image import published as qwen_image
+from .validation import correct_typo
 
 DEMO_FOLDER = Path(__file__).parent / "demo"
 FAMILIES = {  # by name, because each takes a second to import
@@ -28,16 +30,19 @@ PUBLISHED = {
     "zai-org/GLM-Image": glm_image.CONFIGS,
     "ByteDance-Seed/BAGEL-7B-MoT": bagel.CONFIGS,
 }
+COMPONENTS = ("transformer", "text_encoder", "vision_language_encoder", "vae")  # folders that hold weights
 
 
 def _from_hub(name: str, revision: str | None) -> Checkpoint:
     try:
         return HubCheckpoint(name, revision)
-    except CheckpointError as error:
-        near = get_close_matches(name, ["demo", *PUBLISHED], n=1, cutoff=0.7)
-        if near in ([], [name]):
+    except ModelNotFoundError as error:
+        # Owners are left out of the comparison, or all models of one owner would look alike.
+        known = {each.rpartition("/")[2]: each for each in ("demo", *PUBLISHED)}
+        meant = correct_typo(name.rpartition("/")[2], known)
+        if meant is None or known[meant] == name:
             raise
-        raise CheckpointError(f"did you mean {near[0]!r}? {error}") from None
+        raise CheckpointError(f"did you mean {known[meant]!r}? {error}") from None
 
 
 def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
@@ -56,13 +61,19 @@ def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:
     return found
 
 
-def read_model(checkpoint: Checkpoint) -> Model:
+def read_model(checkpoint: Checkpoint, replaced: Collection[str] = ()) -> Model:
+    """The weights of the `replaced` components will come from elsewhere."""
     is_bagel = any(map(checkpoint.has, bagel.CONFIGS))
     if not is_bagel and not checkpoint.has("model_index.json"):
         raise CheckpointError(f"{checkpoint.name} has no model_index.json, nor Bagel's llm_config.json")
     family = "Bagel" if is_bagel else checkpoint.read_json("model_index.json").get("_class_name")
     if not isinstance(family, str) or family not in FAMILIES:
         raise CheckpointError(f"{checkpoint.name} is a {family}; omni_rt runs {', '.join(FAMILIES)}")
+    if is_bagel:
+        configs = ["config.json", *bagel.CONFIGS]
+    else:
+        configs = [f"{component}/config.json" for component in COMPONENTS if component not in replaced]
+    refuse_quantised(checkpoint, configs)
     return resolve_name(f"{__package__}.{FAMILIES[family]}")(checkpoint)
 
 
@@ -71,7 +82,7 @@ def open_model(
 ) -> Model:
     """Read the small files of a hub id, a folder or "demo", and the header of a `transformer` file."""
     file = None if transformer is None else SingleFile(Path(transformer))
-    model = read_model(_find(name, revision, dummy))
+    model = read_model(_find(name, revision, dummy), replaced=[] if file is None else ["transformer"])
     if file is not None:
         model.use_denoiser(file)
     return model

@@ -12,6 +12,7 @@ from .errors import RequestError
 
 MOST_GUIDANCE = 100  # far more overflows a velocity's norm, and the picture would be noise
 LAST_SEED = 2**63 - 1
+MIN_SIMILARITY = 0.75  # difflib's ratio for a word of four letters with two of them swapped
 
 T = TypeVar("T")
 
@@ -38,14 +39,27 @@ def _describe(fault: Any) -> str:
     )
 
 
+def correct_typo(name: str, known: Iterable[str]) -> str | None:
+    """The known name that is spelt almost like `name`, whatever the case."""
+    by_lower_case = {each.lower(): each for each in known}
+    near = get_close_matches(name.lower(), by_lower_case, n=1, cutoff=MIN_SIMILARITY)
+    return by_lower_case[near[0]] if near else None
+
+
+def _expand(name: str, known: Iterable[str]) -> str | None:
+    """The only known name that has all the words of `name`, as num_inference_steps has those of num_steps."""
+    words = set(name.lower().split("_"))
+    longer = [each for each in known if words <= set(each.split("_"))]
+    return longer[0] if len(longer) == 1 else None
+
+
 def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> None:
     known = list(dict.fromkeys(known))
     for name in names:
         if name not in known:
-            longer = [each for each in known if each.endswith(f"_{name}")]  # such as `steps`
-            near = longer if len(longer) == 1 else get_close_matches(str(name), known, n=1)
+            meant = _expand(str(name), known) or correct_typo(str(name), known)
             hint = f"choose from {', '.join(known)}" if known else "this model has none"
-            hint = f"did you mean {near[0]!r}?" if near else hint
+            hint = f"did you mean {meant!r}?" if meant else hint
             raise RequestError(f"unknown {what} {name!r}; {hint}")
 
 

@@ -1,11 +1,17 @@
 import json
 import shutil
+import struct
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import omni_rt
+from lora_files import denoiser_weights, random_lora, write_lora
+from omni_models.checkpoint.source import SafetensorsFiles
+from omni_models.validation import refuse_unknown
+from omni_rt.options import Options
 from pictures import assert_same_picture
 from tiny_checkpoint import SMALL
 
@@ -127,6 +133,91 @@ def test_weights_that_cannot_fit_are_refused_before_any_download(monkeypatch, ra
     monkeypatch.delattr("omni_models.model.open_checked")
     with pytest.raises(omni_rt.EngineError, match=rf"needs {needs}\.\d GiB on .* 1 GiB is free"):
         omni_rt.Engine("Qwen/Qwen-Image", load_format="dummy", device="cpu", cfg_parallel_size=ranks)
+
+
+def append_sparse_tensor(path, name, size):
+    """It takes no room on the disk."""
+    content = path.read_bytes()
+    start = 8 + struct.unpack("<Q", content[:8])[0]
+    header, data = json.loads(content[8:start]), content[start:]
+    header[name] = {"dtype": "BF16", "shape": [size // 2], "data_offsets": [len(data), len(data) + size]}
+    encoded = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded + data)
+        file.truncate(file.tell() + size)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files")
+def test_a_file_larger_than_the_hosts_memory_loads(copy, engine):
+    edit_tensors(copy / "text_encoder", lambda tensors: tensors.pop("lm_head.weight", None))
+    path = max(copy.glob("text_encoder/*.safetensors"), key=lambda path: len(load_file(path)))
+    append_sparse_tensor(path, "lm_head.weight", 2**40)
+    try:
+        with omni_rt.Engine(copy, device="cpu") as other:
+            assert other.generate("x", **SMALL).images == engine.generate("x", **SMALL).images
+    finally:
+        path.unlink()
+
+
+@pytest.fixture
+def refuse_mapping(monkeypatch):
+    def from_file(*arguments, **options):
+        raise RuntimeError("unable to mmap")
+
+    return lambda: monkeypatch.setattr(torch.UntypedStorage, "from_file", from_file)
+
+
+@pytest.mark.long
+def test_every_family_is_the_same_without_mapping(family, refuse_mapping):
+    folder, request = family
+    with omni_rt.Engine(folder, device="cpu") as mapped:
+        refuse_mapping()
+        with omni_rt.Engine(folder, device="cpu") as unmapped:
+            assert unmapped.generate(**request).images == mapped.generate(**request).images
+
+
+def test_an_fp8_file_and_a_lora_are_the_same_without_mapping(tiny, tmp_path, refuse_mapping):
+    stored, layer = denoiser_weights(tiny), "transformer_blocks.0.attn.to_q"
+    stored[f"{layer}.weight"] = stored[f"{layer}.weight"].to(torch.float8_e4m3fn)
+    save_file(stored | {f"{layer}.weight_scale": torch.tensor(2.0)}, tmp_path / "file")
+    lora = write_lora(tmp_path / "lora", random_lora(tiny), "kohya")
+
+    def draw():
+        with omni_rt.Engine(tiny, device="cpu", transformer=tmp_path / "file") as engine:
+            return engine.generate("x", **SMALL, lora=lora).images
+
+    expected = draw()
+    refuse_mapping()
+    assert draw() == expected
+
+
+def test_a_ranks_slice_of_an_ordinary_file_is_a_view_and_not_a_copy(tmp_path):
+    save_file({"weight": torch.ones(8, 4)}, tmp_path / "file")
+    tensors = SafetensorsFiles([tmp_path / "file"])
+    first, second = (tensors.read("weight", (slice(row, row + 4),), "cpu") for row in (0, 4))
+    assert second.data_ptr() == first.data_ptr() + first.nbytes
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("heigth", "height"),
+        ("sede", "seed"),
+        ("DTYPE", "dtype"),
+        ("quantisation", "quantization"),
+        ("guidance", "guidance_scale"),
+        ("num_steps", "num_inference_steps"),
+        ("negative-prompt", "negative_prompt"),
+        ("mask", "mask_image"),
+        ("style", None),
+        ("quality", None),
+        ("moderation", None),
+        ("size", None),
+    ],
+)
+def test_only_a_typo_of_an_option_gets_a_suggestion(given, meant):
+    with pytest.raises(omni_rt.RequestError, match=f"did you mean '{meant}'" if meant else "choose from"):
+        refuse_unknown([given], Options.__annotations__, "option")
 
 
 def test_a_card_with_an_unknown_default_is_refused(copy):

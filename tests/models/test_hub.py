@@ -1,11 +1,22 @@
 """Hub ids, through the real client against a small hub on loopback."""
 
+import json
+import signal
+import threading
+import time
+import warnings
+from pathlib import Path
+
 import pytest
-from huggingface_hub import constants
+import torch
+from huggingface_hub import constants, snapshot_download
+from safetensors.torch import load, save, save_file
 
 import bagel_fine_tunes as fine_tunes
 import omni_rt
 from bagel_cases import CHECKPOINT
+from lora_files import denoiser_weights
+from omni_models.registry import open_model
 from pictures import assert_same_picture, scene
 from stand_in_hub import Hub, files_of
 from tiny_checkpoint import SMALL
@@ -71,7 +82,6 @@ def test_a_bagel_fine_tune_is_judged_by_its_headers_and_then_loads(hub, tmp_path
     ("name", "revision", "message"),
     [
         ("team/absent", None, "not a folder here or a model on the hub"),
-        ("Qwen/Qwen Image", None, "did you mean 'Qwen/Qwen-Image'"),
         ("team/gated", None, "is gated"),
         ("team/tiny", "nightly", "has no revision 'nightly'"),
     ],
@@ -79,3 +89,148 @@ def test_a_bagel_fine_tune_is_judged_by_its_headers_and_then_loads(hub, tmp_path
 def test_unreachable_models(hub, name, revision, message):
     with pytest.raises(omni_rt.CheckpointError, match=message):
         omni_rt.Engine(name, revision=revision)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("Qwen/Qwen Image", "Qwen/Qwen-Image"),
+        ("Qwen/Qwen-Imgae", "Qwen/Qwen-Image"),
+        ("Qwen/Qwen-Image-Edit-2510", "Qwen/Qwen-Image-Edit-2511"),
+        ("glm-image", "zai-org/GLM-Image"),
+        ("dmeo", "demo"),
+        ("Qwen/Qwen3-8B", None),
+        ("zai-org/GLM-4.5", None),
+        ("ByteDance-Seed/Seed-X-7B", None),
+    ],
+)
+def test_only_a_typo_gets_a_suggestion(hub, name, meant):
+    hub.status = 404
+    with pytest.raises(omni_rt.CheckpointError) as raised:
+        open_model(name)
+    assert str(raised.value).startswith(f"did you mean {meant!r}?" if meant else repr(name))
+
+
+def test_a_model_that_exists_gets_no_suggestion(hub):
+    with pytest.raises(omni_rt.CheckpointError, match=r"^'team/Qwen-Image' has no revision"):
+        open_model("team/Qwen-Image", revision="nightly")
+
+
+def quantise(hub, path, part=None):
+    config = json.loads(hub.files[path])
+    (config[part] if part else config)["quantization_config"] = {"quant_method": "bitsandbytes"}
+    hub.files[path] = json.dumps(config).encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "part"),
+    [
+        ("qwen", "transformer/config.json", None),
+        ("qwen", "text_encoder/config.json", None),
+        ("qwen", "vae/config.json", None),
+        ("glm", "transformer/config.json", None),
+        ("glm", "vision_language_encoder/config.json", None),
+        ("glm", "vision_language_encoder/config.json", "text_config"),
+        ("bagel", "llm_config.json", None),
+        ("bagel", "config.json", None),
+    ],
+)
+def test_a_quantised_model_is_refused_from_its_config(hub, families, name, path, part):
+    hub.files = files_of(families[name][0])
+    quantise(hub, path, part)
+    with pytest.raises(omni_rt.CheckpointError, match=rf"{path} has a quantization_config \(bitsandbytes\)"):
+        omni_rt.Engine("team/tiny", device="cpu")
+    assert not hub.fetched_weights
+
+
+def test_a_quantised_bagel_is_refused_from_its_header(hub):
+    hub.files = files_of(CHECKPOINT)
+    integers = {"llm2vae.weight": torch.ones(64, 128, dtype=torch.int8)}
+    hub.files["ema.safetensors"] = save(load(hub.files["ema.safetensors"]) | integers)
+    with pytest.raises(omni_rt.CheckpointError, match=r"llm2vae\.weight is I8"):
+        omni_rt.Engine("team/tiny", device="cpu")
+    assert not hub.fetched_weights
+
+
+def test_a_transformer_file_may_replace_a_quantised_denoiser(hub, tiny, tmp_path):
+    quantise(hub, "transformer/config.json")
+    save_file(denoiser_weights(tiny), tmp_path / "file")
+    omni_rt.Engine("team/tiny", device="cpu", transformer=tmp_path / "file").close()
+    assert not [name for name in hub.fetched_weights if name.startswith("transformer/")]
+
+
+def test_what_diffusers_downloaded_loads_offline(hub, monkeypatch):
+    snapshot_download("team/tiny", ignore_patterns=["*/generation_config.json", *UNREAD])
+    assert "text_encoder/generation_config.json" in hub.files.keys() - hub.fetched
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with warnings.catch_warnings(action="error"):
+        omni_rt.Engine("team/tiny", device="cpu").close()
+
+
+def test_offline_a_weight_that_was_never_downloaded_is_named(hub, monkeypatch):
+    snapshot_download("team/tiny", ignore_patterns=["vae/*.safetensors"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(omni_rt.CheckpointError, match=r"vae/\S+ is not in the cache.*HF_HUB_OFFLINE"):
+        omni_rt.Engine("team/tiny", device="cpu")
+
+
+@pytest.mark.parametrize("failure", [{"silent": True}, {"status": 503}], ids=str)
+def test_the_cached_copy_loads_when_the_hub_fails(hub, monkeypatch, failure):
+    snapshot_download("team/tiny")
+    vars(hub).update(failure)
+    monkeypatch.setattr("omni_models.checkpoint.hub.TIMEOUT_IF_CACHED", 0.2)
+    started = time.monotonic()
+    with pytest.warns(UserWarning, match="using the cached team/tiny"):
+        omni_rt.Engine("team/tiny", device="cpu").close()
+    assert time.monotonic() - started < 10
+
+
+def test_a_silent_hub_and_no_cache_is_an_error(hub, monkeypatch):
+    hub.silent = True
+    monkeypatch.setattr("omni_models.checkpoint.hub.TIMEOUT", 0.2)
+    with pytest.raises(omni_rt.CheckpointError, match=r"could not be downloaded: .*timed out"):
+        open_model("team/tiny")
+
+
+def publish_update(hub):
+    """Returns the name of the changed file, which belongs to the last component to load."""
+    name = max(name for name in hub.files if name.startswith("vae/") and name.endswith(".safetensors"))
+    hub.files[name] = save({key: tensor + 1 for key, tensor in load(hub.files[name]).items()})
+    return name
+
+
+def commit_used_offline():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        model = open_model("team/tiny")
+        model.check_weights()
+    return model.checkpoint.folder.name
+
+
+def test_ctrl_c_ends_an_update_at_once_and_the_old_revision_stays(hub):
+    omni_rt.Engine("team/tiny", device="cpu").close()
+    old, hub.stalls_in = hub.commit, publish_update(hub)
+    pressed = []
+
+    def press_ctrl_c():
+        if hub.stalled.wait(30):
+            pressed.append(time.monotonic())
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=press_ctrl_c, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        omni_rt.Engine("team/tiny", device="cpu")
+    assert time.monotonic() - pressed[0] < 3
+    assert not list(Path(constants.HF_HUB_CACHE).rglob("*.incomplete"))
+    assert commit_used_offline() == old
+
+    hub.stalls_in = None
+    omni_rt.Engine("team/tiny", device="cpu").close()
+    assert commit_used_offline() == hub.commit != old
+
+
+def test_an_update_fetched_for_several_ranks_becomes_the_cached_revision(hub):
+    open_model("team/tiny").check_weights()
+    publish_update(hub)
+    open_model("team/tiny").check_weights()
+    assert commit_used_offline() == hub.commit

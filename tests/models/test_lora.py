@@ -1,5 +1,6 @@
 import os
 import re
+import warnings
 from unittest import mock
 
 import pytest
@@ -8,9 +9,10 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 import omni_rt
-from lora_files import SPELLINGS, random_lora, write_lora
+from lora_files import SPELLINGS, denoiser_weights, random_lora, write_lora
 from omni_bench.peer import level_differences
 from omni_kernels import quantize
+from omni_models.checkpoint.single_file import SingleFile
 from omni_models.layers.linear import Linear, LowRank
 from omni_models.lora.adapters import Adapter
 from omni_models.lora.files import read_changes
@@ -39,6 +41,40 @@ def test_every_format_gives_the_picture_of_merged_weights(tiny, engine, tmp_path
         path = write_lora(tmp_path / spelling, lora, spelling)
         assert_same_picture(engine.generate(**REQUEST, lora=path).images[0], expected)
     assert engine.generate(**REQUEST).images == base.images
+
+
+def write_denoiser(path, folder, dtype, scale=None):
+    """With one layer's weight in `dtype`."""
+    stored, layer = denoiser_weights(folder), "transformer_blocks.0.attn.to_q"
+    stored[f"{layer}.weight"] = stored[f"{layer}.weight"].to(dtype)
+    if scale is not None:
+        stored[f"{layer}.{scale}"] = torch.tensor(2.0)
+    save_file(stored, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "unscaled"),
+    [
+        (torch.float8_e4m3fn, None, True),
+        (torch.float8_e5m2, None, True),
+        (torch.float8_e4m3fn, "weight_scale", False),
+        (torch.float8_e4m3fn, "scale_weight", False),
+        (torch.bfloat16, None, False),
+    ],
+)
+def test_unscaled_fp8_is_recognised(tiny, tmp_path, dtype, scale, unscaled):
+    assert SingleFile(write_denoiser(tmp_path / "file", tiny, dtype, scale)).has_unscaled_fp8 == unscaled
+
+
+def test_a_lora_on_unscaled_fp8_gets_a_warning(tiny, tmp_path):
+    file = write_denoiser(tmp_path / "plain.safetensors", tiny, torch.float8_e4m3fn)
+    lora = write_lora(tmp_path / "lora", random_lora(tiny))
+    with omni_rt.Engine(tiny, device="cpu", transformer=file) as engine:
+        with warnings.catch_warnings(action="error"):
+            engine.generate(**REQUEST)
+        with pytest.warns(UserWarning, match=r"^plain\.safetensors holds FP8 weights without scales.* grid"):
+            engine.generate(**REQUEST, lora=lora)
 
 
 def test_several_add_each_with_its_scale_on_two_ranks_too(tiny, engine, tmp_path):

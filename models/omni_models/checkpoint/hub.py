@@ -27,6 +27,10 @@ TIMEOUT = 30  # seconds for the hub to say which commit a revision is
 TIMEOUT_IF_CACHED = 5
 
 
+class ModelNotFoundError(CheckpointError):
+    """Neither the hub nor the cache gave a model of this name, so the name may be mistyped."""
+
+
 class HubCheckpoint(FolderCheckpoint):
     """One commit's folder in Hugging Face's cache: the hub's, or without a hub the cached revision's."""
 
@@ -136,11 +140,13 @@ class HubCheckpoint(FolderCheckpoint):
         except errors.HFValidationError:
             problem = "is not an existing folder, a hub id like 'Qwen/Qwen-Image', or 'demo'"
         except errors.GatedRepoError:
-            problem = "is gated: accept its terms on its hub page, then run `hf auth login`"
+            raise CheckpointError(
+                f"{self.name!r} is gated: accept its terms on its hub page, then run `hf auth login`"
+            ) from None
         except errors.RepositoryNotFoundError:
             problem = "is not a folder here or a model on the hub (if it is private, run `hf auth login`)"
         except errors.RevisionNotFoundError:
-            problem = f"has no revision {self._revision!r}"
+            raise CheckpointError(f"{self.name!r} has no revision {self._revision!r}") from None
         except Exception as error:  # the hub's HTTP library, and so its errors, differ between releases
             problem = f"is not a folder here, and could not be downloaded: {error}"
-        raise CheckpointError(f"{self.name!r} {problem}")
+        raise ModelNotFoundError(f"{self.name!r} {problem}")

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,14 @@ class SingleFile(Tensors):
                 raise CheckpointError(f"{path}: {name} is {kind}; only plain floats and FP8 are supported")
             if name in self._scales and self._scales[name][...].numel() not in (1, *shape[:1]):
                 raise CheckpointError(f"{path}: {name} must have one scale, or one for each output")
+
+    @cached_property
+    def has_unscaled_fp8(self) -> bool:
+        """Whether any matrix was cast to FP8 without a scale, which rounds its small values away."""
+        return any(
+            len(shape) == 2 and name not in self._scales and self._stored[name].get_dtype() in FP8
+            for name, shape in self.shapes.items()
+        )
 
     def _scales_of(self, name: str, index: Index) -> Tensor:
         stored = self._scales[name][...].float().flatten() if name in self._scales else torch.ones(1)

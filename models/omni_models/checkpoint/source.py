@@ -91,10 +91,19 @@ class _ShardIndex:
     weight_map: dict[str, str]
 
 
+def _map_or_open(path: Path) -> safe_open:
+    """Mapped if possible: with pread each slice reads its whole tensor, and holds the GIL meanwhile."""
+    try:
+        return safe_open(path, framework="pt")
+    except RuntimeError:
+        # torch maps the file as writable, which Linux refuses for one larger than memory and swap.
+        return safe_open(path, framework="pt", backend="pread")
+
+
 def open_safetensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """Each tensor, to be read by indexing it, and the header's text entries."""
     try:
-        file = safe_open(path, framework="pt")
+        file = _map_or_open(path)
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing") from None
     except (SafetensorError, OSError) as error:
@@ -118,7 +127,7 @@ class SafetensorsFiles(Tensors):
                 require_plain_float(path, name, stored.get_dtype())
 
     def read(self, name: str, index: Index, device: torch.device) -> Tensor:
-        return self._slices[name][index]  # a view of the mapped file: only the pages of this part are read
+        return self._slices[name][index]  # of a mapped file, only the pages of this part are read
 
 
 class FolderCheckpoint(Checkpoint):
