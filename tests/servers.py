@@ -14,11 +14,10 @@ from http.client import HTTPConnection
 from typing import NamedTuple
 
 import openai
-import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from omni_rt.server.app import build_app
+from omni_rt.server.process import http_server
 from omni_rt.server.service import Service
 from omni_rt.server.settings import Settings
 
@@ -129,12 +128,12 @@ def command(folder, *arguments, until="is ready"):
 def in_this_process(**options):
     """For tests that reach behind the routes, or that could not spare the seconds to import torch again."""
     service = Service(Settings.read({"device": "cpu", **options}))
-    web = uvicorn.Server(uvicorn.Config(build_app(service), log_config=None, ws="none", lifespan="off"))
+    web = http_server(service, log_config=None)
     with socket.create_server(("127.0.0.1", 0)) as listener, closing(service):
         thread = threading.Thread(target=web.run, args=[[listener]], daemon=True)
         thread.start()
         server = Server(listener.getsockname()[1])
-        server.service = service
+        server.service, server.web, server.thread = service, web, thread
         try:
             yield server
         finally:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from omni_models.errors import RequestError
+from omni_rt.server.api_key import check_api_key
 
 PROMPT = "a red circle on a blue background"
-PATIENCE_SECONDS = 3600
+TIMEOUT_SECONDS = 3600
 POLL_SECONDS = 0.2
 
 
@@ -66,7 +67,8 @@ class Client:
         if image is not None and route != "chat":
             raise RequestError("image needs --route chat")
         self._headers = {"Content-Type": "application/json"}
-        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        if api_key:  # checked here, since http.client would quote a header that it refuses
+            self._headers["Authorization"] = f"Bearer {check_api_key(api_key, 'api_key')}"
         self._pictures = []
         if image is not None:
             coded = base64.b64encode(image.read_bytes()).decode()
@@ -89,7 +91,7 @@ class Client:
 
     def _call(self, method: str, route: str, body: bytes | None = None) -> bytes:
         kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
-        with closing(kind(self._url.netloc, timeout=PATIENCE_SECONDS)) as connection:
+        with closing(kind(self._url.netloc, timeout=TIMEOUT_SECONDS)) as connection:
             prefix = self._url.path.rstrip("/").removesuffix("/v1")
             connection.request(method, f"{prefix}/{route}", body, self._headers)
             response = connection.getresponse()

@@ -5,17 +5,20 @@ import time
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, RedirectResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from ..paths import public_name
 from . import schema
 from .chat import Chat
 from .errors import error_body
 from .exchange import Exchange
 from .images import Images
 from .metrics import Metrics
+from .origins import OriginMiddleware
 from .replies import Json
 from .service import Service
 
@@ -32,6 +35,15 @@ def build_app(service: Service) -> FastAPI:
             raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
     app = FastAPI(title="omni_rt", version="1", redoc_url=None)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    app.add_middleware(OriginMiddleware, settings=settings)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
     @app.exception_handler(HTTPException)
@@ -51,7 +63,7 @@ def build_app(service: Service) -> FastAPI:
         return Exchange(Chat(settings.name), service, counts)
 
     card = {"id": settings.name, "object": "model", "created": created, "owned_by": "omni_rt"}
-    card["root"] = settings.model
+    card["root"] = public_name(settings.model)
 
     @v1.get("/models")
     async def models() -> Json:
@@ -59,7 +71,7 @@ def build_app(service: Service) -> FastAPI:
 
     @v1.get("/models/{name:path}")
     async def model(name: str) -> Json:
-        if name != settings.name:
+        if not settings.serves(name):
             raise HTTPException(404, f"this server has only the model {settings.name!r}")
         return card
 

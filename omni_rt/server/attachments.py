@@ -6,6 +6,7 @@ from typing import Any
 from omni_models.errors import RequestError
 from omni_models.validation import refuse_unknown
 
+MAX_NAME_LENGTH = 300  # of what is searched for a near match, or quoted in an error
 ADAPTER_NAMES = ("name", "lora_name", "adapter")
 ADAPTER_SCALES = ("scale", "lora_scale")
 ADAPTER_PATHS = ("path", "local_path", "lora_path", "lora_local_path")
@@ -33,18 +34,20 @@ def find_adapters(given: object, folder: Path | None, notes: list[str]) -> list[
     """A name is only compared with the folder's listing, so it cannot lead out of the folder."""
     from omni_models.lora.files import files_of  # it brings torch
 
+    if given == []:
+        return []
+    if folder is None:
+        raise RequestError("lora needs a server that was started with --lora-dir")
+    offered = {
+        path.name.removesuffix(".safetensors"): path
+        for path in sorted(folder.iterdir())
+        if (weights := files_of(path)[0]).suffix == ".safetensors" and weights.exists()
+    }
     found = []
     for adapter in given if isinstance(given, list) else [given]:
-        if folder is None:
-            raise RequestError("lora needs a server that was started with --lora-dir")
         keys = adapter if isinstance(adapter, dict) else {"name": adapter}
-        refuse_unknown(keys, ADAPTER_KEYS, "lora key")
-        offered = {
-            path.name.removesuffix(".safetensors"): path
-            for path in sorted(folder.iterdir())
-            if (weights := files_of(path)[0]).suffix == ".safetensors" and weights.exists()
-        }
-        name = str(_first(keys, ADAPTER_NAMES, ""))[:300].removesuffix(".safetensors")
+        refuse_unknown([str(key)[:MAX_NAME_LENGTH] for key in keys], ADAPTER_KEYS, "lora key")
+        name = str(_first(keys, ADAPTER_NAMES, ""))[:MAX_NAME_LENGTH].removesuffix(".safetensors")
         if name not in offered:
             raise RequestError(f"lora {name!r} is not offered; choose from: {', '.join(offered) or 'none'}")
         if _first(keys, ADAPTER_PATHS, None):

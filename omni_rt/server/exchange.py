@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from omni_models.errors import RequestError
 
 from .bodies import read_body
-from .errors import explain
+from .errors import error_body, explain
 from .fields import Fields
 from .metrics import Metrics
 from .replies import Json, Route
@@ -51,11 +51,15 @@ class Exchange(Response):
         except ClientDisconnect:
             return
         except Exception as error:
-            reply = explain(error, self._fields, self._service)
+            status, message = explain(error, self._service)
+            message, field = (
+                self._fields.blame(message) if isinstance(error, RequestError) else (message, None)
+            )
+            reply = error_body(status, message, field)
             # Its frames hold the pictures, and are in a cycle with the future that holds it.
             traceback.clear_frames(error.__traceback__)
             error.__traceback__ = None
-            self._metrics.failed(reply["error"]["code"])
+            self._metrics.failed(status)
             self._counted = True
         finally:
             if self._run is not None:
@@ -89,7 +93,7 @@ class Exchange(Response):
         fields, reply = self._fields, {}
         await asyncio.to_thread(self._read, body)
         previews = fields.reply.get("partial_images", 0) if fields.reply.get("stream") else None
-        self._run = run = await self._service.submit(fields.options, previews)
+        self._run = run = await self._service.submit(fields.options, previews, fields.has_openai_mask)
         run.notes += fields.notes
         for holder in (body, fields.options):  # or the uploads would wait in the queue too
             holder.clear()
@@ -110,7 +114,7 @@ class Exchange(Response):
         count = (settings.defaults | fields.options).get("num_images_per_prompt", 1)
         if fields.reply.get("partial_images") and (count > 1 or not fields.reply.get("stream")):
             raise RequestError("partial_images needs stream, and n of 1")
-        if (model := fields.reply.get("model")) and model != settings.name:
+        if (model := fields.reply.get("model")) and not settings.serves(model):
             raise RequestError(f"model {model[:200]!r} is not served here; {settings.name!r} is")
 
     async def _write(self, data: bytes, more: bool = True) -> None:

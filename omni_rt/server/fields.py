@@ -12,9 +12,9 @@ from omni_models.errors import RequestError
 from omni_models.validation import MOST_GUIDANCE, refuse_unknown, validate
 
 from ..options import RequestOptions
-from .attachments import find_adapters, inline_picture
+from .attachments import MAX_NAME_LENGTH, find_adapters, inline_picture
 
-MOST_PICTURES = 10
+MAX_PICTURES = 10
 DO_SAMPLE_TEMPERATURE = 0.3
 
 SPELLINGS = {
@@ -32,6 +32,7 @@ WITHOUT_EFFECT = (
     *("background", "input_fidelity", "moderation", "quality", "style"),
     *("frequency_penalty", "presence_penalty", "stop", "tools", "tool_choice", "logit_bias", "logprobs"),
     *("generator_device", "mm_processor_kwargs", "vae_use_slicing", "vae_use_tiling"),
+    "max_sequence_length",  # a prompt is read whole or refused, and never cut
 )
 # These label a request, or ask for what every reply has, so they get no note.
 LABELS = (
@@ -45,7 +46,7 @@ NESTS = ("extra_body", "extra_args", "extra_params", "sampling_params_list")
 class HttpFields(TypedDict, total=False):
     model: Annotated[str, Field(description="The served name.")]
     size: Annotated[str, Field(description="WIDTHxHEIGHT, or 'auto'.")]
-    num_images_per_prompt: Annotated[int, Field(ge=1, le=MOST_PICTURES, description="Or `n`.")]
+    num_images_per_prompt: Annotated[int, Field(ge=1, le=MAX_PICTURES, description="Or `n`.")]
     guidance_scale: Annotated[float, Field(ge=0, le=MOST_GUIDANCE, description="1 or less turns it off.")]
     true_cfg_scale: Annotated[float, Field(ge=0, le=MOST_GUIDANCE, description="Wins over guidance_scale.")]
     do_sample: Annotated[bool, Field(description="False is temperature 0.")]
@@ -75,7 +76,7 @@ def _leaves(given: object, nest: str) -> Iterator[tuple[str, Any, str]]:
                 yield from _leaves(inner, name)
         # To YAML, `{seed:1}` is a name without a value. Caught here, as Ray reads its YAML itself.
         elif value is not None or ":" in str(name):
-            yield str(name), value, nest
+            yield str(name)[:MAX_NAME_LENGTH], value, nest
 
 
 class Fields:
@@ -84,6 +85,7 @@ class Fields:
         self.options: dict[str, Any] = {}  # the engine's, with the prompt
         self.reply: dict[str, Any] = {}  # those of HttpFields that only shape the reply
         self.notes: list[str] = []
+        self.has_openai_mask = False  # whose clear pixels are those that change
         self._spellings: dict[str, str] = {}
 
     def set(self, name: str, value: object, spelling: str) -> None:
@@ -103,7 +105,7 @@ class Fields:
             if spelling not in _KNOWN and nest in ("extra_args", "extra_params"):
                 settings.append(spelling)
             else:
-                refuse_unknown([spelling[:80]], _KNOWN, "field")
+                refuse_unknown([spelling], _KNOWN, "field")
         given = self.options
         self.notes += [f"{name} has no effect" for name in WITHOUT_EFFECT if name in given]
         self.reply = dict(validate(HttpFields, given, RequestError))

@@ -20,6 +20,7 @@ class Images:
 
     def read(self, body: Json, fields: Fields) -> None:
         fields.read(body)
+        fields.has_openai_mask = self.edits
         if fields.options.setdefault("output", "image") == "text":
             raise RequestError("output must be 'image' here; text comes from /v1/chat/completions")
         if self.edits and not fields.options.get("image"):

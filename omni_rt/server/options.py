@@ -1,5 +1,6 @@
 """What `omni-rt serve` and `omni-rt ui` take beside the engine's options."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, with_config
@@ -10,6 +11,14 @@ from typing_extensions import TypedDict
 class HostingOptions(TypedDict, total=False):
     host: Annotated[str | None, Field(min_length=1, description="Default: 127.0.0.1, this machine only.")]
     port: Annotated[int | None, Field(ge=0, lt=2**16, description="Default: 8000, or 7860 for `ui`.")]
+    allowed_origins: Annotated[
+        Sequence[str] | str | None,
+        Field(description="A page that may call, like https://app.example.com, or '*'. Repeatable."),
+    ]
+    allowed_hosts: Annotated[
+        Sequence[str] | str | None,
+        Field(description="A name that clients reach it by, like '*.example.com', or '*'. Repeatable."),
+    ]
     default_sampling_params: Annotated[
         dict[str | int, Any] | None,
         Field(description="What requests leave unset, such as {num_inference_steps: 30}."),
@@ -18,8 +27,12 @@ class HostingOptions(TypedDict, total=False):
 
 @with_config(ConfigDict(strict=True))
 class ServerOptions(HostingOptions, total=False):
-    api_key: Annotated[str | None, Field(min_length=1, description="The bearer key that /v1 asks for.")]
-    served_model_name: Annotated[str | None, Field(min_length=1, description="Default: MODEL.")]
+    api_key: Annotated[
+        str | None, Field(description="The bearer key that /v1 asks for. Default: $OMNI_RT_API_KEY.")
+    ]
+    served_model_name: Annotated[
+        str | None, Field(min_length=1, description="Default: MODEL, or a path's last component.")
+    ]
     lora_dir: Annotated[str | None, Field(description="A folder of the adapters that requests may name.")]
 
 

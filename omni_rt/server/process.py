@@ -4,16 +4,31 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from typing import Any
 
 import uvicorn
 
 from ..flags import messages
 from .app import build_app
+from .connections import SPARE_CONNECTIONS, TimeoutProtocol
 from .service import Service
 from .settings import Settings
 
 DEFAULT_PORT = 8000
 LAST_REPLIES_SECONDS = 2
+
+
+def http_server(service: Service, **options: Any) -> uvicorn.Server:
+    max_connections = service.plan.most_queued + SPARE_CONNECTIONS
+    config = uvicorn.Config(
+        build_app(service),
+        http=TimeoutProtocol,
+        limit_concurrency=max_connections + 1,  # the first count that gets 503
+        ws="none",
+        lifespan="off",
+        **options,
+    )
+    return uvicorn.Server(config)
 
 
 def serve(settings: Settings) -> None:
@@ -23,7 +38,7 @@ def serve(settings: Settings) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     service = Service(settings)
-    server = uvicorn.Server(uvicorn.Config(build_app(service), ws="none", lifespan="off"))
+    server = http_server(service)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ThreadPoolExecutor(1, "omni_rt http") as thread:
         serving = thread.submit(server.run, [listener])

@@ -1,40 +1,90 @@
 """The same routes on Ray Serve, which routes between replicas and replaces those that die."""
 
+from math import prod
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 
 from omni_models.errors import EngineError, RequestError
 
+from ..options import check_engine_options
+from ..runners.launch import PARALLEL_SIZES
+from .api_key import API_KEY_VARIABLE, read_api_key
 from .app import build_app
 from .service import Service
 from .settings import Settings
 
-MOST_ONGOING_REQUESTS = 16
+MAX_ONGOING_REQUESTS = 16
 DRAIN_SECONDS = 600
+RAY_RESOURCES = {"cuda": "GPU", "npu": "NPU"}  # by torch's type of device
 
 
 @serve.ingress()
 class Replica:
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._service = Service(Settings.read(options))
+    _service: Service | None = None  # Ray calls `__del__` after a failed start too
+
+    def __init__(self, options: dict[str, Any], needs_key: bool = False) -> None:
+        settings = Settings.read(options)
+        if needs_key and settings.api_key is None:
+            raise RequestError(
+                f"{API_KEY_VARIABLE} is set on some of the cluster's machines, but not this one"
+            )
+        self._service = Service(settings)
+        _check_reserved(self._service)
         print(f"ready after {self._service.start()}")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
+        assert self._service is not None
         return build_app(self._service)
 
     def check_health(self) -> None:
-        if not self._service.healthy:
+        if self._service is None or not self._service.healthy:
             raise EngineError("the engine has stopped")
 
     def __del__(self) -> None:
-        self._service.close()
+        if self._service is not None:
+            self._service.close()
+
+
+def _check_reserved(service: Service) -> None:
+    """A config's `ray_actor_options` replaces ours whole. Without `num_gpus`, replicas would share GPU 0."""
+    devices = service.plan.devices
+    resource = RAY_RESOURCES.get(devices[0].type)
+    if resource is None:
+        return
+    reserved = ray.get_runtime_context().get_accelerator_ids().get(resource, [])
+    if len(reserved) < len(devices):
+        raise RequestError(
+            f"Ray reserved {len(reserved)} {resource}s for this replica, which has {len(devices)} rank(s); "
+            f"remove ray_actor_options, or add {_actor_options(devices[0].type, len(devices))} to it"
+        )
+
+
+def _actor_options(device: str, ranks: int) -> dict[str, Any]:
+    if device.startswith("npu"):
+        return {"resources": {"NPU": ranks}}
+    return {"num_gpus": 0 if device.startswith("cpu") else ranks}
 
 
 def application(options: dict[str, Any]) -> Any:
     """An application builder. Its arguments are `model` and the options of `omni-rt serve`."""
+    if "api_key" in options:
+        raise RequestError(
+            f"Ray logs args, so remove api_key, and set {API_KEY_VARIABLE} to a new key on every machine"
+        )
     if options.keys() & {"host", "port"}:
         raise RequestError("host and port have no effect here: set them in Ray Serve's http_options")
-    limits = {"max_ongoing_requests": MOST_ONGOING_REQUESTS, "graceful_shutdown_timeout_s": DRAIN_SECONDS}
-    return serve.deployment(Replica, **limits).bind(options)
+    # Not through Settings: the folders that it checks may exist only on the replicas' machines.
+    given = {name: options.get(name) for name in ("device", *PARALLEL_SIZES)}
+    given["ulysses_degree"] = given["ulysses_degree"] or options.get("usp")
+    engine = check_engine_options(given)
+    ranks = prod(engine.get(size, 1) for size in PARALLEL_SIZES)
+    deployment = serve.deployment(
+        Replica,
+        ray_actor_options=_actor_options(engine.get("device", "cuda"), ranks),
+        max_ongoing_requests=MAX_ONGOING_REQUESTS,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+    )
+    return deployment.bind(options, needs_key=read_api_key({}) is not None)

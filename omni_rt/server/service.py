@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -12,10 +13,13 @@ from omni_models.errors import EngineError, RequestError
 
 from ..engine import Engine
 from ..options import check_request
+from ..paths import public_name
 from ..pictures.decoding import count_pixels
+from ..pictures.input import read_openai_mask
 from ..policy import Load
 from ..runners.launch import launched_ranks
 from ..scheduler import QueueFull
+from .redaction import Redactor
 from .run import Run
 from .settings import Settings
 from .warm_up import warm_up
@@ -23,8 +27,9 @@ from .warm_up import warm_up
 if TYPE_CHECKING:
     from omni_models.request import Request
 
-MOST_REQUEST_PIXELS = 64_000_000
-MOST_HELD_PIXELS = 1_000_000_000  # of all unfinished requests: 4 GB
+MAX_REQUEST_PIXELS = 64_000_000
+MAX_REPLY_PIXELS = 4 * 4096 * 4096
+MAX_HELD_PIXELS = 1_000_000_000  # of all unfinished requests: 4 GB
 READERS = 4
 
 
@@ -40,24 +45,33 @@ class Service:
 
         if launched_ranks() > 1:
             raise RequestError("start the server without torchrun: it starts its own workers")
-        self._plan = Plan.make(settings.model, settings.engine_options)
-        self.settings, self.model = settings, self._plan.model
+        self.plan = Plan.make(settings.model, settings.engine_options)
+        self.settings, self.model = settings, self.plan.model
         self._engine: Engine | None = None
         self._readers = ThreadPoolExecutor(READERS, "omni_rt reader")
         self._held_pixels: dict[object, int] = {}
         self._check_defaults()
+        self.redact = Redactor(self._private_paths(), settings.lora_dir)
+
+    def _private_paths(self) -> list[str | Path]:
+        settings = self.settings
+        folder = self.model.checkpoint.folder
+        typed = settings.model if public_name(settings.model) != settings.model else None  # not a hub id
+        adapters = [path for path, _ in self.plain_request(output="image").lora]
+        return [path for path in (typed, folder, self.plan.options.get("transformer"), *adapters) if path]
 
     def start(self) -> str:
-        """Load and warm up. Says how long each took."""
-        engine = Engine._from_plan(self._plan)
+        """Load and warm up. Says how long each took, and which attention backend runs."""
+        engine = Engine._from_plan(self.plan)
         loaded = time.perf_counter()
         try:
-            warm_up(engine, self._plan, self.plain_request)
+            warm_up(engine, self.plan, self.plain_request)
         except BaseException:
             engine.close()
             raise
         self._engine = engine
-        return f"{loaded - self._made:.1f} s to load and {time.perf_counter() - loaded:.1f} s to warm up"
+        times = f"{loaded - self._made:.1f} s to load and {time.perf_counter() - loaded:.1f} s to warm up"
+        return f"{times}, with {engine.attention_backend} attention"
 
     def plain_request(self, **options: Any) -> "Request":
         sources = [Image.new("RGB", (512, 512))] * self.model.source_counts[0]
@@ -93,6 +107,7 @@ class Service:
         options = check_request(options.pop("prompt"), options)
         idle = self._idle(options)
         request, notes = self.model.resolve({name: x for name, x in options.items() if name not in idle})
+        _check_reply_size(request)
         return request, notes + [f"{name} has no effect: {idle[name]}" for name in asked if name in idle]
 
     def _idle(self, options: Mapping[str, Any]) -> dict[str, str]:
@@ -118,16 +133,18 @@ class Service:
         kept = {name: x for name, x in defaults.items() if name not in left_out}
         return {**kept, **asked, "extra_args": settings | asked.get("extra_args", {})}
 
-    async def submit(self, asked: Mapping[str, Any], previews: int | None = None) -> Run:
+    async def submit(
+        self, asked: Mapping[str, Any], previews: int | None = None, has_openai_mask: bool = False
+    ) -> Run:
         run = Run(previews)
         try:
-            await asyncio.wrap_future(self._readers.submit(self._admit, asked, run))
+            await asyncio.wrap_future(self._readers.submit(self._admit, asked, run, has_openai_mask))
         except BaseException:
             run.cancel()
             raise
         return run
 
-    def _admit(self, asked: Mapping[str, Any], run: Run) -> None:
+    def _admit(self, asked: Mapping[str, Any], run: Run, has_openai_mask: bool) -> None:
         if self._engine is None or self._engine.closed:
             raise Unavailable(
                 "the model is still loading" if self._engine is None else "the engine has stopped"
@@ -135,14 +152,28 @@ class Service:
         self._engine._scheduler.refuse_if_full()  # before the pictures are decoded
         files = [*asked.get("image", ()), asked.get("mask_image")]
         pixels = sum(count_pixels(file) for file in files if isinstance(file, bytes))
-        if pixels > MOST_REQUEST_PIXELS:
+        if pixels > MAX_REQUEST_PIXELS:
             raise RequestError(
-                f"image is past the limit of {MOST_REQUEST_PIXELS // 10**6} megapixels in all, mask included"
+                f"image is past the limit of {MAX_REQUEST_PIXELS // 10**6} megapixels in all, mask included"
             )
-        if pixels + sum(self._held_pixels.copy().values()) > MOST_HELD_PIXELS:
+        if pixels + sum(self._held_pixels.copy().values()) > MAX_HELD_PIXELS:
             raise QueueFull("the pictures of the requests that are waiting fill the memory kept for them")
-        run.request, run.notes = self._resolve(asked)
+        if has_openai_mask and "mask_image" in asked:
+            asked = {**asked, "mask_image": read_openai_mask(asked["mask_image"], "mask_image")}
+        run.request, notes = self._resolve(asked)
+        run.notes = [self.redact(note) for note in notes]
         future = self._engine._queue(run.request, run.on_progress)
         self._held_pixels[future] = pixels
         future.add_done_callback(self._held_pixels.pop)
         run.follow(future)
+
+
+def _check_reply_size(request: "Request") -> None:
+    # A masked result has its source's size, whatever size was asked for.
+    width, height = (request.width, request.height) if request.mask_image is None else request.mask_image.size
+    count = request.num_images_per_prompt
+    if count * width * height > MAX_REPLY_PIXELS:
+        raise RequestError(
+            f"num_images_per_prompt is too large: {count} pictures of {width}x{height} are past the limit of "
+            f"{MAX_REPLY_PIXELS:,} pixels in a reply; ask for at most {MAX_REPLY_PIXELS // (width * height)}"
+        )

@@ -99,7 +99,7 @@ def test_a_full_queue_is_429_until_there_is_room(server):
 
 
 def test_waiting_pictures_have_a_budget(server, monkeypatch):
-    monkeypatch.setattr(service, "MOST_HELD_PIXELS", 1500)
+    monkeypatch.setattr(service, "MAX_HELD_PIXELS", 1500)
     edit = {"prompt": "x", "image": data_url(scene(200, 5)), "size": "32x32"}
     with closing(server.begin(EDIT, edit | ENDLESS)):
         wait_until(server.unfinished)
@@ -109,7 +109,7 @@ def test_waiting_pictures_have_a_budget(server, monkeypatch):
 
 
 def test_a_stalled_upload_is_408(server, monkeypatch):
-    monkeypatch.setattr("omni_rt.server.bodies.PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("omni_rt.server.bodies.BODY_TIMEOUT_SECONDS", 0.05)
     assert server.call(DRAW, b"{", {"Content-Length": "99"}).status == 408
 
 
@@ -149,7 +149,7 @@ def test_a_silent_stream_is_pinged(server, monkeypatch):
 
 def test_a_failed_request_is_a_500_and_harms_no_other(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("omni_models.canvas.Canvas.finish", lambda _: 1 / 0)
+        patch.setattr("omni_models.canvas.Canvas.finish", lambda *_, **__: 1 / 0)
         failed = server.call(DRAW, {"prompt": "x"})
     assert failed.status == 500 and failed.json["error"]["type"] == "InternalServerError"
     assert server.call("/health").status == server.call(DRAW, {"prompt": "x"}).status == 200

@@ -182,7 +182,8 @@ def test_serving_flags_change_only_on_purpose():
         name: {flag for parameter in commands[name].params for flag in parameter.opts} for name in commands
     }
     assert (
-        " ".join(sorted(flags["ui"] - flags["generate"])) == "--default-sampling-params --host --port model"
+        " ".join(sorted(flags["ui"] - flags["generate"]))
+        == "--allowed-hosts --allowed-origins --default-sampling-params --host --port model"
     )
     assert " ".join(sorted(flags["serve"] - flags["ui"])) == (
         "--api-key --cache-backend --cache-config --diffusion-attention-backend "

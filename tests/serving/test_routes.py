@@ -11,7 +11,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from PIL import Image
+from PIL import Image, ImageChops
 
 import omni_rt
 from bagel_cases import CASES, CHECKPOINT
@@ -102,6 +102,18 @@ def test_an_edit_of_two_pictures_inside_a_mask(server, direct):
     edited = opened(reply.data[0].b64_json)
     assert_same_picture(edited, expected.images[0])
     assert edited.crop((0, 0, 256, 16)).tobytes() == SOURCE.crop((0, 0, 256, 16)).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("marked", "rest"),
+    [("#00000000", "white"), ("#ffffff00", "#ffffffc8"), ("white", "black"), ("#fffffffe", "#000000fe")],
+)
+def test_an_edit_changes_its_masks_clear_pixels_or_else_its_white_ones(server, marked, rest):
+    mask = Image.new("RGBA", SOURCE.size, rest)
+    mask.paste(marked, (256, 0, 512, 16))
+    reply = server.openai.images.edit(prompt="x", image=png(SOURCE), mask=png(mask), **SMALL)
+    left, _, right, _ = ImageChops.difference(opened(reply.data[0].b64_json), SOURCE).getbbox()
+    assert (left, right) == (256, 512)
 
 
 def test_previews_stream_before_the_picture(server, direct):
@@ -227,12 +239,20 @@ def test_comfyuis_sampling_node_may_come_with_a_question(server):
 
 def test_what_clients_always_send_is_noted_and_changes_nothing(server, direct):
     idle = {"negative_prompt": "blur", "do_sample": False, "max_think_tokens": 9, "mm_processor_kwargs": {}}
+    idle["max_sequence_length"] = 1024
     fields = idle | {"response_format": {"type": "text"}, "sampling_params_list": [{"seed": 1}, {"seed": 2}]}
     reply = server.call(CHAT, {"messages": user("x"), **fields}).json
     (item,) = reply["choices"][0]["message"]["content"]
     assert_same_picture(opened(item["image_url"]["url"]), direct("x", seed=2).images[0])
     noted = {note.split()[0] for note in reply["metrics"]["notes"]}
-    assert noted == {"negative_prompt", "temperature", "max_tokens", "mm_processor_kwargs", "a"}
+    assert noted == {
+        "negative_prompt",
+        "temperature",
+        "max_tokens",
+        "mm_processor_kwargs",
+        "max_sequence_length",
+        "a",
+    }
 
 
 def test_the_clients_stream_helper_keeps_a_picture(server):
@@ -298,7 +318,7 @@ BAD = [
         "'image' or 'text'",
     ),
     (DRAW, (b"{", {}), None, "neither JSON"),
-    (DRAW, (b"[" * 5000, {}), None, "neither JSON"),
+    (DRAW, (b"[" * 5000, {}), None, "64 levels"),
     (DRAW, (b"[]", {}), None, "JSON object"),
     (EDIT, (b"junk", form()[1]), None, "damaged"),
 ]

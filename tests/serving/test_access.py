@@ -1,0 +1,180 @@
+"""Who may use a server, and what it tells them about its machine."""
+
+import logging
+import shutil
+from contextlib import closing
+
+import pytest
+from typer.testing import CliRunner
+
+from lora_files import random_lora, write_lora
+from omni_bench.serve_client import Client
+from omni_rt import RequestError, cli
+from omni_rt.server.redaction import Redactor
+from omni_rt.server.settings import Settings
+from pictures import scene
+from servers import DRAW, EDIT, KEY, data_url, in_this_process, wait_until
+
+QUICK = {"height": 32, "width": 32, "num_inference_steps": 2}
+ENDLESS = {"prompt": "x", "size": "256x256", "num_inference_steps": 1000, "n": 10}
+PAGE, HOST = {"Origin": "https://page.example"}, {"Host": "page.example:8000"}
+ADMITTED = 503  # the engine is never started
+
+
+def status(server, headers):
+    return server.call(DRAW, {"prompt": "x"}, headers).status
+
+
+def test_the_environment_gives_the_key_unless_an_option_does(monkeypatch):
+    monkeypatch.setenv("OMNI_RT_API_KEY", f"{KEY}\n")
+    with in_this_process() as server:
+        assert (status(server, {"Authorization": ""}), status(server, {})) == (401, ADMITTED)
+        assert KEY not in repr(server.service.settings)
+    assert Settings.read({"api_key": "other"}).api_key == "other"
+
+
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_blank_key_in_the_environment_is_refused(monkeypatch, blank):
+    monkeypatch.setenv("OMNI_RT_API_KEY", blank)
+    with pytest.raises(RequestError, match="OMNI_RT_API_KEY is blank"):
+        Settings.read({})
+
+
+@pytest.mark.parametrize("value", ["", "' '", "123456789", "[123456789]", "123456789é"])
+def test_a_bad_key_in_a_config_is_refused_and_not_quoted(tmp_path, monkeypatch, value):
+    monkeypatch.setattr("omni_rt.server.process.serve", lambda settings: None)
+    (config := tmp_path / "c.yaml").write_text(f"api_key: {value}", encoding="utf-8")
+    error = CliRunner().invoke(cli.app, ["serve", "--config", str(config)]).exception
+    assert isinstance(error, RequestError) and "api_key" in str(error) and "12345" not in str(error)
+
+
+def test_other_options_may_be_left_empty():
+    empty = dict.fromkeys(["model", "lora_path", "lora_scale", "cache_backend", "cache_config", "dtype"])
+    assert Settings.read(empty) == Settings.read({})
+
+
+def test_the_benchmark_does_not_quote_a_bad_key():
+    with in_this_process() as server, pytest.raises(RequestError) as refusal:
+        Client(server.url, "secret\nkey", "images", {}, None, wait=0)
+    assert "secret" not in str(refusal.value)
+
+
+def test_a_keyless_server_on_loopback_refuses_web_pages():
+    with in_this_process() as server:
+        rebound = {"Host": "page.example:8000", "Origin": "http://page.example:8000"}
+        lookalikes = [{"Host": "localhost.page.example"}, {"Host": "127.0.0.1.page.example"}]
+        for foreign in (
+            PAGE,
+            HOST,
+            rebound,
+            {"Origin": "null"},
+            {"Origin": "http://127.0.0.1:1"},
+            *lookalikes,
+        ):
+            assert status(server, foreign) == 403, foreign
+        assert "--allowed-origins" in server.call(DRAW, {}, PAGE).json["error"]["message"]
+        assert "--allowed-hosts" in server.call("/v1/models", None, HOST).json["error"]["message"]
+        local = [{"Host": host} for host in ("LocalHost:1", "[::1]:8000", "host.docker.internal:8000")]
+        for own in ({}, {"Origin": server.url}, *local):
+            assert status(server, own) == ADMITTED, own
+
+
+@pytest.mark.parametrize("options", [{"api_key": KEY}, {"host": "0.0.0.0"}])
+def test_a_gateway_may_pass_on_any_name_unless_some_are_listed(options):
+    with in_this_process(**options) as server:
+        assert status(server, PAGE | HOST) == ADMITTED
+    with in_this_process(**options, allowed_origins="http://a.example", allowed_hosts="a.example") as server:
+        assert (status(server, PAGE), status(server, HOST)) == (403, 403)
+
+
+@pytest.mark.parametrize(
+    ("origins", "hosts"),
+    [
+        (["HTTPS://Page.example:443/"], ["page.example:8000"]),
+        ('["http://a.example", "https://page.example"]', "a.example, *.example"),
+        (["*"], ["*"]),
+    ],
+)
+def test_a_listed_page_may_call_and_read_the_reply(origins, hosts):
+    with in_this_process(allowed_origins=origins, allowed_hosts=hosts) as server:
+        reply = server.call(DRAW, {"prompt": "x"}, PAGE | HOST)
+        assert reply.status == ADMITTED
+        assert reply.headers["Access-Control-Allow-Origin"] in (PAGE["Origin"], "*")
+
+
+@pytest.mark.parametrize(
+    "option", [{"allowed_origins": "page.example"}, {"allowed_hosts": "http://a.example"}]
+)
+def test_a_name_that_could_never_match_is_refused(option):
+    with pytest.raises(RequestError, match="must be like"):
+        Settings.read(option)
+
+
+def test_a_path_is_shortened_however_it_is_spelled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    redact = Redactor(["my models/cat/"], tmp_path / "my loras")
+    message = f"{tmp_path}/my models/cat/vae, my models/cat: '{tmp_path}/my loras/ink'; see /v1/models"
+    assert redact(message) == "cat/vae, cat: 'ink'; see /v1/models"
+
+
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    private = tmp_path_factory.mktemp("private place")
+    model = shutil.copytree(tiny, private / "cat")
+    (private / "loras").mkdir()
+    for name in ("loras/ink", "oil"):
+        write_lora(private / f"{name}.safetensors", random_lora(tiny))
+    options = {"lora_dir": str(private / "loras"), "lora_path": str(private / "oil.safetensors")}
+    with in_this_process(
+        model=str(model), default_sampling_params=QUICK, max_num_seqs=1, **options
+    ) as server:
+        server.private, server.started = private, server.service.start()
+        yield server
+
+
+def test_a_model_is_known_by_its_last_component_and_answers_to_its_path(server):
+    path = str(server.private / "cat")
+    (card,) = server.call("/v1/models").json["data"]
+    assert (card["id"], card["root"]) == ("cat", "cat")
+    assert [server.call(DRAW, {"prompt": "x", "model": name}).status for name in ("cat", path)] == [200, 200]
+    assert server.openai.models.retrieve(path).id == "cat"
+    for reply in (
+        server.call(DRAW, {"prompt": "x", "model": "other"}),
+        server.call(EDIT, {"prompt": "x", "image": data_url(scene(32, 32))}),
+        server.call("/v1/models/other"),
+        server.call("/metrics"),
+    ):
+        assert b"private" not in reply.content
+
+
+def test_a_note_has_no_path(server, monkeypatch):
+    monkeypatch.setattr(server.service.model, "notes_on", lambda request: [f"{request.lora[0][0]} is odd"])
+    assert server.call(DRAW, {"prompt": "x"}).json["metrics"]["notes"] == ["oil.safetensors is odd"]
+
+
+def test_a_failure_is_logged_whole_and_told_without_paths(server, monkeypatch, caplog):
+    def finish(*_, **__):
+        raise OSError("cannot open '/home/someone/.triton/kernel.so'")
+
+    monkeypatch.setattr("omni_models.canvas.Canvas.finish", finish)
+    with caplog.at_level(logging.ERROR, "omni_rt"):
+        error = server.call(DRAW, {"prompt": "x"}).json["error"]
+    assert "Traceback" in caplog.text and "in finish" in caplog.text and "/home/someone" in caplog.text
+    assert (error["code"], error["message"]) == (500, "OSError: cannot open 'kernel.so'")
+
+
+def test_the_start_names_the_attention_backend(server):
+    assert f"{server.service._engine.attention_backend} attention" in server.started
+
+
+def test_last_a_lora_that_goes_while_its_request_waits_is_named_without_its_folder(server):
+    with closing(server.begin(DRAW, ENDLESS | {"lora": []})):
+        wait_until(lambda: server.metric("num_requests_running"))
+        waiting = [server.begin(DRAW, {"prompt": "x", **lora}) for lora in ({"lora": "ink"}, {})]
+        wait_until(lambda: server.unfinished() == 3)
+        for file in server.private.glob("**/[io]??.safetensors"):
+            file.unlink()
+    replies = [*map(server.finish, waiting), server.call(DRAW, {"prompt": "x"})]
+    for reply, name in zip(replies, ("ink", "oil", "oil"), strict=True):
+        message = reply.json["error"]["message"]
+        assert f"{name}.safetensors" in message and "/" not in message

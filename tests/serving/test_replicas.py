@@ -1,0 +1,65 @@
+"""What the application asks of Ray Serve, against a stand-in. `slow_replicas.py` runs the real one."""
+
+import importlib
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from omni_rt import RequestError
+from omni_rt.plan import Plan
+
+
+@pytest.fixture
+def replicas(monkeypatch):
+    def deployment(kind, **options):
+        return SimpleNamespace(
+            bind=lambda *args, **kwargs: SimpleNamespace(
+                options=options, arguments=(args, kwargs), start=lambda: kind(*args, **kwargs)
+            )
+        )
+
+    ray = SimpleNamespace(serve=SimpleNamespace(ingress=lambda: lambda kind: kind, deployment=deployment))
+    ray.get_runtime_context = lambda: SimpleNamespace(get_accelerator_ids=lambda: {"GPU": ray.reserved})
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setattr("omni_rt.server.service.Service.start", lambda _: "no time")
+    yield importlib.import_module("omni_rt.server.replicas")
+    del sys.modules["omni_rt.server.replicas"]
+
+
+@pytest.mark.parametrize(
+    ("args", "asked"),
+    [
+        ({}, {"num_gpus": 1}),
+        ({"tensor_parallel_size": 2, "cfg_parallel_size": 2, "usp": 2}, {"num_gpus": 8}),
+        ({"device": "cuda", "ulysses_degree": 4}, {"num_gpus": 4}),
+        ({"device": "cpu", "cfg_parallel_size": 2}, {"num_gpus": 0}),
+        ({"device": "npu", "cfg_parallel_size": 2}, {"resources": {"NPU": 2}}),
+    ],
+)
+def test_a_replica_asks_for_a_device_for_each_rank(replicas, args, asked):
+    assert replicas.application({"model": "Qwen/Qwen-Image", **args}).options["ray_actor_options"] == asked
+
+
+def test_a_replica_takes_no_gpu_that_ray_did_not_reserve(replicas, monkeypatch):
+    on_a_gpu = replace(Plan.make("demo", {"device": "cpu"}), devices=[torch.device("cuda", 0)])
+    monkeypatch.setattr(Plan, "make", lambda *_: on_a_gpu)
+    replicas.ray.reserved = []
+    with pytest.raises(RequestError, match="num_gpus"):
+        replicas.application({}).start()
+    replicas.ray.reserved = ["3"]
+    replicas.application({}).start()
+
+
+def test_the_key_comes_from_each_machines_environment(replicas, monkeypatch):
+    with pytest.raises(RequestError, match="OMNI_RT_API_KEY") as refusal:
+        replicas.application({"api_key": "secret"})
+    monkeypatch.setenv("OMNI_RT_API_KEY", "secret")
+    application = replicas.application({"device": "cpu"})
+    assert "secret" not in f"{refusal.value} {application.arguments} {application.options}"
+    assert application.start()._service.settings.api_key == "secret"
+    monkeypatch.delenv("OMNI_RT_API_KEY")
+    with pytest.raises(RequestError, match="not this one"):
+        application.start()
