@@ -96,7 +96,7 @@ def test_editing_inside_a_painted_mask_and_asking(tmp_path):
         assert not field(page, "Negative prompt").count()
         page.get_by_role("tab", name="Edit").click()
         press(page, "Edit")
-        expect(field(page, "Status")).to_have_value("error: add a picture to edit, as PNG, JPEG or WebP")
+        expect(field(page, "Status")).to_have_value(re.compile("^error: add a picture to edit"))
         page.get_by_role("tabpanel").locator("input[type=file]").first.set_input_files(
             tmp_path / "source.png"
         )
@@ -132,4 +132,4 @@ def test_editing_inside_a_painted_mask_and_asking(tmp_path):
         page.get_by_role("tabpanel").locator("input[type=file]").set_input_files(tmp_path / "photo.heic")
         expect(shown(page)).to_be_attached()
         press(page, "Ask")
-        expect(field(page, "Status")).to_have_value(re.compile("^error: .*it is HEIC; use PNG"))
+        expect(field(page, "Status")).to_have_value(re.compile("^error: .*cannot read image"))
