@@ -133,13 +133,11 @@ class RequestOptions(TypedDict, total=False):
     negative_prompt: Annotated[Text | None, Field(description="What guidance steers away from.")]
     image: Annotated[
         SkipValidation[Sequence[Picture] | Picture] | None,
-        Field(description="A PNG, JPEG or WebP to edit or ask about; repeat it for several."),
+        Field(description="A picture to edit or ask about; repeat it for several."),
     ]
     mask_image: Annotated[
         SkipValidation[Picture] | None,
-        Field(
-            description="Where the first image may change: its transparent pixels, or else its white ones."
-        ),
+        Field(description="Where the first image may change: white on black, or a clear hole in it."),
     ]
     height: Annotated[Int | None, Field(description="In pixels.")]
     width: Annotated[Int | None, Field(description="In pixels.")]

@@ -1,49 +1,60 @@
-"""From a path, bytes or a PIL image to pixels. A file is checked whole before any of it is decoded."""
+"""From a path, bytes or a PIL image to pixels. A file's size is checked before any of it is decoded."""
 
 import io
 import os
 import re
 import stat
-import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
-from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import (
+    AvifImagePlugin,
+    BmpImagePlugin,
+    GifImagePlugin,
+    Image,
+    ImageFile,
+    JpegImagePlugin,
+    PngImagePlugin,
+    TiffImagePlugin,
+    WebPImagePlugin,
+)
 
 from ..paths import user_path
+from .structure import BoundedReader, Refusal, check_jpeg, check_tiff, check_webp, split_png
 
-MOST_INPUT_PIXELS = 120_000_000  # a "108-megapixel" phone writes up to 12032x9024
+MAX_INPUT_PIXELS = 120_000_000  # a "108-megapixel" phone writes up to 12032x9024
+MAX_INPUT_SIDE = 65_535  # JPEG's own limit. Pillow's memory and resizing grow with a side, too
+FORMAT_NAMES = "PNG, JPEG, WebP, HEIC, AVIF, GIF, BMP or TIFF"
 
-TOO_LARGE = f"it is past the limit of {MOST_INPUT_PIXELS // 10**6} megapixels"
-_TRUNCATED = "the file is truncated"
-_READERS: dict[str, Callable[[io.BytesIO], ImageFile.ImageFile]] = {
-    "PNG": PngImagePlugin.PngImageFile,
-    "JPEG": JpegImagePlugin.JpegImageFile,  # reads the first picture of an MPO too
-    "WebP": WebPImagePlugin.WebPImageFile,
-}
+TOO_LARGE = f"it is past the limit of {MAX_INPUT_PIXELS // 10**6} megapixels"
 _SIGNATURES = {
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "JPEG": rb"\xff\xd8\xff",
     "WebP": rb"RIFF....WEBP",
     "GIF": rb"GIF8[79]a",
-    "BMP": rb"BM....\0\0\0\0",
-    "TIFF": rb"II\*\0|MM\0\*",
-    "AVIF": rb"....ftypavi[fs]",
+    "BMP": rb"BM.{12}[\x0c-\x7c]\0\0\0",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "AVIF": rb"....ftyp(....){0,8}avi[fs]",
     "HEIC": rb"....ftyp(hei|hev|mif1|msf1)",
     "JPEG XL": rb"\xff\x0a|....JXL ",
     "PDF": rb"%PDF",
     "SVG": rb".*<svg",
 }
-_PNG_HEADER_CHUNK = re.compile(  # the two texts may hold the orientation
-    rb"IHDR|PLTE|tRNS|iCCP|eXIf|(?:tEXt|zTXt|iTXt)(?:Raw profile type exif|XML:com\.adobe\.xmp)\0"
-)
-_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # all but those that stand inside a scan
 # Pillow scales these PNGs' pixels to 8 bits, but not the colour that they name as transparent.
 _KEY_TO_EIGHT_BITS: dict[object, Callable[[Any], object]] = {
     "L;2": lambda grey: grey % 4 * 85,
     "L;4": lambda grey: grey % 16 * 17,
     "RGB;16B": lambda colour: tuple(level >> 8 for level in colour),
 }
+
+
+class _Opened(NamedTuple):
+    """A file whose header has been read."""
+
+    size: tuple[int, int]
+    decode: Callable[[], Image.Image]
 
 
 def load(source: object) -> Image.Image:
@@ -53,10 +64,10 @@ def load(source: object) -> Image.Image:
         return _decode(bytes(source))
     if not isinstance(source, Image.Image):
         raise TypeError(f"it must be a path, bytes or a PIL image, not {type(source).__name__}")
-    _check_size(source)
+    _check_size(*source.size)
     if isinstance(source, ImageFile.ImageFile) and source.tile:  # opened, but not yet decoded
         if source.fp is None:
-            raise ValueError("it was closed before its pixels were loaded")
+            raise Refusal("it was closed before its pixels were loaded")
         if source.format in ("PNG", "JPEG", "MPO"):
             position = source.fp.tell()
             source.fp.seek(0)
@@ -69,20 +80,20 @@ def load(source: object) -> Image.Image:
 
 
 def count_pixels(data: bytes) -> int:
-    """From the header alone. 0 for a file that `load` will refuse."""
+    """From the header alone. 0 for a file whose header `load` will refuse."""
     try:
-        header, _ = _open(data)
-    except Exception:  # Pillow raises a dozen kinds on damaged files
+        width, height = _open(data).size
+    except Refusal:
         return 0
-    return header.width * header.height
+    return width * height
 
 
 def _read_file(location: str) -> bytes:
     if re.match(r"data:|[a-z][a-z0-9+.-]+:/", location, re.IGNORECASE):
-        raise ValueError("URLs are not fetched; give a file's path, or its bytes")
+        raise Refusal("URLs are not fetched; give a file's path, or its bytes")
     path = user_path(location)
     if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for ever
-        raise ValueError("it is a folder" if path.is_dir() else "it is not a regular file")
+        raise Refusal("it is a folder" if path.is_dir() else "it is not a regular file")
     with path.open("rb") as file:
         _format(file.peek())  # before a whole film is read into memory
         return file.read()
@@ -90,86 +101,107 @@ def _read_file(location: str) -> bytes:
 
 def _format(data: bytes) -> str:
     kind = next((kind for kind, start in _SIGNATURES.items() if re.match(start, data[:256], re.DOTALL)), None)
-    if kind not in _READERS:
-        raise ValueError(f"it is {kind or 'not a known kind of picture'}; use PNG, JPEG or WebP")
+    if kind not in _OPENERS:
+        raise Refusal(f"it is {kind or 'not a known kind of picture'}; use {FORMAT_NAMES}")
     return kind
 
 
-def _check_size(image: Image.Image) -> None:
-    if not 0 < image.width * image.height <= MOST_INPUT_PIXELS:
-        cause = TOO_LARGE if all(image.size) else "it is empty"
-        raise ValueError(f"at {image.width}x{image.height}, {cause}")
+def _check_size(width: int, height: int) -> None:
+    if width * height == 0:
+        raise Refusal(f"at {width}x{height}, it is empty")
+    if width * height > MAX_INPUT_PIXELS:
+        raise Refusal(f"at {width}x{height}, {TOO_LARGE}")
+    if max(width, height) > MAX_INPUT_SIDE:
+        raise Refusal(f"at {width}x{height}, it is past the limit of {MAX_INPUT_SIDE} pixels a side")
 
 
-def _open(data: bytes) -> tuple[ImageFile.ImageFile, bytes]:
-    """A whole file's header and its coded pixels. Not by `Image.open`, which has a pixel limit of its own."""
-    kind = _format(data)
-    header, pixels = _split_png(data) if kind == "PNG" else (data, data)
-    if kind == "JPEG":
-        _check_jpeg_ends(data)
-    if kind == "WebP" and len(data) < 8 + int.from_bytes(data[4:8], "little"):
-        raise ValueError(_TRUNCATED)
+@contextmanager
+def _refusing_damage() -> Iterator[None]:
     try:
-        return _READERS[kind](io.BytesIO(header)), pixels
-    except (OSError, SyntaxError, ValueError) as error:
-        raise ValueError(f"the file is damaged ({error})") from None
+        yield
+    except (Refusal, MemoryError):
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise Refusal(TOO_LARGE) from None
+    except Exception as error:  # the decoders raise a dozen kinds
+        raise Refusal(f"the file is damaged ({' '.join(str(error).split())[:200]})") from None
 
 
-def _split_png(data: bytes) -> tuple[bytes, bytes]:
-    """A PNG of only the chunks that say how to show the pixels, and the coded pixels."""
-    header: dict[bytes, bytes] = {}  # the last of each kind, so that repeats are never inflated
-    pixels, start = bytearray(), 8
-    while (end := start + 12 + int.from_bytes(data[start : start + 4])) <= len(data):
-        chunk, kind, start = data[start:end], data[start + 4 : start + 8], end
-        intact = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
-        if kind == b"IEND":
-            kept = b"".join(own for own in header.values() if _is_readable(own))
-            return data[:8] + kept + b"\0\0\0\0IDAT", bytes(pixels)  # Pillow reads a header up to IDAT
-        if not kind.isalpha() or (not intact and kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT")):
-            raise ValueError("the file is damaged")
-        if kind == b"IDAT":
-            pixels += chunk[8:-4]
-        elif intact and (wanted := _PNG_HEADER_CHUNK.match(chunk, 4)):
-            header[wanted[0]] = chunk
-    raise ValueError(_TRUNCATED)
-
-
-def _is_readable(chunk: bytes) -> bool:
-    """Pillow would refuse the whole picture for a compressed text that inflates past its limit."""
-    if chunk[4:8] not in (b"zTXt", b"iTXt"):
-        return True
-    try:
-        PngImagePlugin.PngStream(io.BytesIO(chunk[8:])).call(chunk[4:8], 0, len(chunk) - 12)
-    except (SyntaxError, ValueError):
-        return False
-    return True
-
-
-def _check_jpeg_ends(data: bytes) -> None:
-    """Step over whole segments, as a thumbnail has an end marker too. Anything may follow the real one."""
-    position = 2
-    while marker := _JPEG_MARKER.search(data, position):
-        if marker[0] == b"\xff\xd9":
-            return
-        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
-    raise ValueError(_TRUNCATED)
+def _open(data: bytes) -> _Opened:
+    """Not by `Image.open`, which has a pixel limit of its own, and knows HEIC only by a global setting."""
+    with _refusing_damage():
+        return _OPENERS[_format(data)](data)
 
 
 def _decode(data: bytes) -> Image.Image:
-    header, pixels = _open(data)
-    _check_size(header)
-    try:
-        if header.format == "WEBP":
-            return header.copy()
-        # `load` would hide the decoder's errors once any library has set LOAD_TRUNCATED_IMAGES.
-        codec, _, _, layout = header.tile[0]
-        settings = (layout, header.info.get("interlace", 0)) if header.format == "PNG" else layout
-        image = Image.frombytes(header.mode, header.size, pixels, codec, settings)
-    except (OSError, EOFError, IndexError, ValueError) as error:
-        raise ValueError(f"the file is damaged ({error})") from None
+    opened = _open(data)
+    _check_size(*opened.size)
+    with _refusing_damage():
+        return opened.decode()
+
+
+def _open_png(data: bytes) -> _Opened:
+    chunks, pixels, profile = split_png(data)
+    header = PngImagePlugin.PngImageFile(io.BytesIO(chunks))
+
+    def decode() -> Image.Image:
+        layout = header.tile[0].args
+        image = _decode_strictly(header, pixels, (layout, header.info.get("interlace", 0)))
+        image.info["icc_profile"] = profile
+        if "transparency" in image.info and layout in _KEY_TO_EIGHT_BITS:
+            image.info["transparency"] = _KEY_TO_EIGHT_BITS[layout](image.info["transparency"])
+        return image
+
+    return _Opened(header.size, decode)
+
+
+def _open_jpeg(data: bytes) -> _Opened:
+    check_jpeg(data)
+    header = JpegImagePlugin.JpegImageFile(BoundedReader(data))  # reads the first picture of an MPO too
+    return _Opened(header.size, lambda: _decode_strictly(header, data, header.tile[0].args))
+
+
+def _decode_strictly(header: ImageFile.ImageFile, pixels: bytes, settings: object) -> Image.Image:
+    """`load` would hide the decoder's errors once any library has set LOAD_TRUNCATED_IMAGES."""
+    image = Image.frombytes(header.mode, header.size, pixels, header.tile[0].codec_name, settings)
     if header.palette:
         image.putpalette(header.palette)
     image.info = header.info
-    if "transparency" in image.info and layout in _KEY_TO_EIGHT_BITS:
-        image.info["transparency"] = _KEY_TO_EIGHT_BITS[layout](image.info["transparency"])
     return image
+
+
+def _open_heic(data: bytes) -> _Opened:
+    import pillow_heif  # loads libheif, which most programs never need
+
+    file = pillow_heif.open_heif(io.BytesIO(data))
+    return _Opened(file.size, file.to_pillow)
+
+
+def _open_by_plugin(
+    plugin: Callable[[io.BytesIO], ImageFile.ImageFile],
+    data: bytes,
+    check: Callable[[bytes], None] | None = None,
+) -> _Opened:
+    if check:
+        check(data)
+    file = BoundedReader(data)
+    image = plugin(file)
+
+    def decode() -> Image.Image:
+        file.reads_left += 4 * image.width * image.height  # a run-length BMP is read run by run
+        image.load()
+        return image
+
+    return _Opened(image.size, decode)
+
+
+_OPENERS: dict[str, Callable[[bytes], _Opened]] = {
+    "PNG": _open_png,
+    "JPEG": _open_jpeg,
+    "HEIC": _open_heic,
+    "WebP": partial(_open_by_plugin, WebPImagePlugin.WebPImageFile, check=check_webp),
+    "TIFF": partial(_open_by_plugin, TiffImagePlugin.TiffImageFile, check=check_tiff),
+    "AVIF": partial(_open_by_plugin, AvifImagePlugin.AvifImageFile),
+    "GIF": partial(_open_by_plugin, GifImagePlugin.GifImageFile),
+    "BMP": partial(_open_by_plugin, BmpImagePlugin.BmpImageFile),
+}

@@ -4,8 +4,9 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, product
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageChops
 
 from omni_models.errors import RequestError
 
@@ -34,7 +35,7 @@ def read_picture(source: object, name: str) -> Image.Image:
 
 
 def read_mask(source: object, name: str) -> Image.Image:
-    """Mode L: 255 where `source` is clear or, if it is nowhere, white. One that may mean either is refused."""
+    """Mode L: 255 at its clear pixels, or else its white ones. A mask that may mean either is refused."""
     return _read_marks(source, name, unambiguous_marks)
 
 
@@ -104,7 +105,18 @@ def _to_srgb(colours: Image.Image, icc_profile: bytes | None) -> Image.Image:
             from PIL import ImageCms
 
             profile = ImageCms.ImageCmsProfile(io.BytesIO(icc_profile))
-            if "sRGB" not in ImageCms.getProfileDescription(profile):  # else keep the very bits
-                srgb = ImageCms.createProfile("sRGB")
-                return ImageCms.buildTransform(profile, srgb, colours.mode, "RGB").apply(colours)
+            # LittleCMS's fast path interpolates a grey curve between a few points, which loses the shadows.
+            flags = ImageCms.Flags.NOOPTIMIZE if colours.mode == "L" else ImageCms.Flags.NONE
+            srgb = ImageCms.createProfile("sRGB")
+            transform = ImageCms.buildTransform(profile, srgb, colours.mode, "RGB", flags=flags)
+            if not _only_rounds(transform.apply, colours.mode):  # else it is sRGB: keep the very bits
+                return transform.apply(colours)
     return colours
+
+
+def _only_rounds(transform: Callable[[Image.Image], Image.Image], mode: str) -> bool:
+    """Judged on a colour chart, as a profile's name says little: "sRGB linear" is far from sRGB."""
+    greys = [(level,) * 3 for level in range(256)]
+    colours = [*greys, *product(range(0, 256, 51), repeat=3)]
+    chart = Image.frombytes("RGB", (len(colours), 1), bytes(chain(*colours))).convert(mode)
+    return max(ImageChops.difference(transform(chart), chart.convert("RGB")).tobytes()) <= 1

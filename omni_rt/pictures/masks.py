@@ -33,7 +33,8 @@ def _paint_may_be_meant(colours: Image.Image, alpha: Image.Image) -> bool:
     opaque, grey = alpha.point(_FROM_HALF), colours.convert("L")
     if opaque.getbbox() is None:  # faint strokes, or a drawing whose alpha is 0 throughout
         return not (_is_uniform(alpha) and _is_uniform(grey))
-    if not _is_drawn(colours, opaque):  # a photo with a part erased
+    is_own_alpha = not any(ImageChops.difference(grey, alpha).histogram()[2:])  # `mask.putalpha(mask)`
+    if not is_own_alpha and not _is_drawn(colours, opaque):  # a photo with a part erased
         return False
     levels = grey.histogram(opaque)
     has_dark, has_white = any(levels[:HALF]), any(levels[HALF:])

@@ -1,15 +1,20 @@
 import io
 import os
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageFile, WebPImagePlugin
 from PIL.PngImagePlugin import PngInfo
 
 from omni_models.errors import RequestError
+from omni_rt.pictures.decoding import count_pixels
 from omni_rt.pictures.input import read_mask, read_picture
+from pictures import scene
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8))
 WHITE, RED = [255, 255, 255], [255, 0, 0]
@@ -17,7 +22,10 @@ WHITE, RED = [255, 255, 255], [255, 0, 0]
 
 def encoded(image, kind="PNG", **settings):
     file = io.BytesIO()
-    image.save(file, kind, **settings)
+    if kind == "HEIC":  # without telling Pillow of the format
+        pillow_heif.from_pillow(image).save(file, **settings)
+    else:
+        image.save(file, kind, **settings)
     return file.getvalue()
 
 
@@ -46,6 +54,12 @@ def row(mode, *pixels, **info):
 def greys(*levels):
     return [[level] * 3 for level in levels]
 
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+# Both of these still call themselves sRGB.
+SWAPPED = SRGB.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+CURVE = SRGB[SRGB.index(b"para") :][:16]
+LINEAR = SRGB.replace(CURVE, b"para" + bytes(8) + (1 << 16).to_bytes(4))  # a gamma of 1
 
 WHOLE_FILES = {
     "png": encoded(NOISE),
@@ -90,7 +104,56 @@ def test_every_kind_of_source_gives_the_same_plain_picture(kind, tmp_path, monke
         assert picture.tobytes() == expected
 
 
-@pytest.mark.parametrize("kind", ["PNG", "MPO", "WEBP"])
+MORE_FORMATS = {  # each with settings that lose little
+    "HEIC": {"quality": -1, "chroma": 444},
+    "AVIF": {"quality": 100, "subsampling": "4:4:4", "speed": 10},
+    "GIF": {},
+    "BMP": {},
+    "TIFF": {},
+    "TIFF lzw": {"compression": "tiff_lzw"},
+    "TIFF big": {"big_tiff": True},
+}
+PHOTO = scene(96, 64).quantize(256).convert("RGB")
+
+
+def photo_as(kind, **more):
+    return encoded(PHOTO, kind.split()[0], **MORE_FORMATS[kind], **more)
+
+
+def assert_close(picture, expected):
+    assert np.abs(np.asarray(picture, int) - np.asarray(expected)).max() <= 3
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize("kind", MORE_FORMATS)
+def test_other_formats_are_read_and_counted_and_refused_when_cut(kind):
+    data = photo_as(kind)
+    assert_close(read_picture(data, "image"), PHOTO)
+    assert count_pixels(data) == 96 * 64
+    for length in range(40, len(data) - 40, len(data) // 20):
+        assert_refused(data[:length], "(truncated|damaged)")
+
+
+@pytest.mark.parametrize("kind", ["HEIC", "AVIF", "TIFF", "TIFF lzw"])
+def test_other_formats_are_turned_once_and_converted(kind):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    data = photo_as(kind, exif=exif.tobytes(), icc_profile=SWAPPED)
+    assert_close(read_picture(data, "image"), np.rot90(PHOTO, -1)[..., ::-1])
+
+
+def test_heic_is_loaded_only_when_needed_and_pillow_is_left_as_it_was():
+    program = """if True:
+        import sys
+        from PIL import Image
+        from omni_rt.pictures.input import read_picture
+        assert "pillow_heif" not in sys.modules
+        print(read_picture(sys.stdin.buffer.read(), "image").size, "HEIF" in Image.OPEN)"""
+    printed = subprocess.check_output([sys.executable, "-c", program], input=photo_as("HEIC"))
+    assert printed.strip() == b"(96, 64) False"
+
+
+@pytest.mark.parametrize("kind", ["PNG", "MPO", "WEBP", "GIF", "TIFF", "AVIF"])
 def test_the_first_frame_is_read(kind):
     first, second = Image.new("RGB", (1, 1), "red"), Image.new("RGB", (1, 1), "blue")
     picture = read_picture(encoded(first, kind, save_all=True, append_images=[second]), "image")
@@ -182,13 +245,24 @@ def test_every_mode_becomes_rgb_on_white(source, expected):
     assert np.asarray(read_picture(source, "image")).tolist() == [expected]
 
 
-def test_a_colour_profile_is_applied_and_srgb_keeps_its_bits():
-    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    assert read_picture(encoded(NOISE, icc_profile=srgb), "image") == NOISE
-    swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
-    swapped = swapped.replace("sRGB".encode("utf-16-be"), "BGR ".encode("utf-16-be"))
-    data = encoded(row("RGBA", (0, 0, 255, 255), (0, 0, 0, 0)), icc_profile=swapped)
+@pytest.mark.parametrize("padding", [0, 2 * 10**6])
+def test_a_colour_profile_is_applied(padding):
+    data = encoded(row("RGBA", (0, 0, 255, 255), (0, 0, 0, 0)), icc_profile=SWAPPED + bytes(padding))
     assert np.asarray(read_picture(data, "image")).tolist() == [[RED, WHITE]]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_linear_profile_is_converted_whatever_its_name(mode):
+    profile = LINEAR if mode == "RGB" else LINEAR.replace(b"RGB XYZ ", b"GRAYXYZ ").replace(b"gTRC", b"kTRC")
+    data = encoded(row("L", 0, 2, 55, 255).convert(mode), icc_profile=profile)
+    assert np.asarray(read_picture(data, "image")).tolist() == [greys(0, 22, 128, 255)]
+
+
+def test_a_profile_within_rounding_of_srgb_keeps_the_bits():
+    nearly = SRGB.replace(CURVE, CURVE[:12] + round(2.42 * 2**16).to_bytes(4))
+    assert ImageCms.profileToProfile(NOISE, io.BytesIO(nearly), io.BytesIO(SRGB)).tobytes() != NOISE.tobytes()
+    for profile in (SRGB, nearly):
+        assert read_picture(encoded(NOISE, icc_profile=profile), "image") == NOISE
 
 
 @pytest.mark.parametrize("kind", WHOLE_FILES)
@@ -227,14 +301,62 @@ def test_the_pixel_limit_is_ours_and_comes_before_decoding(no_decoding):
         read_picture(png((12032, 9024), 1, 0, b""), "image")
 
 
+def test_a_side_has_a_limit(no_decoding):
+    for source in (png((1, 64 * 10**6), 1, 0, b""), encoded(Image.new("1", (65536, 1)), "BMP")):
+        assert_refused(source, "limit of 65535 pixels a side")
+    assert_refused(Image.new("1", (1, 65536)), "limit of 65535 pixels a side")
+    with pytest.raises(pytest.fail.Exception, match="decoded"):
+        read_picture(png((1, 65535), 1, 0, b""), "image")
+
+
+def inserted(data, position, filler):
+    return data[:position] + filler + data[position:]
+
+
+def tiff(**tags):
+    """Of 16x16 pixels, with tags that Pillow would not write."""
+    tags = {"ImageWidth": [16], "ImageLength": [16], "BitsPerSample": [8]} | tags
+    entries, values = b"", b""
+    for name, numbers in tags.items():
+        place = numbers[0] if len(numbers) == 1 else 14 + 12 * len(tags) + len(values)
+        entries += struct.pack("<HHII", ExifTags.Base[name], 4, len(numbers), place)
+        values += struct.pack(f"<{len(numbers)}I", *numbers)
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + values
+
+
+MANY = 2**17 + 1
+EMPTY_CHUNK = bytes(4) + b"IDAT" + zlib.crc32(b"IDAT").to_bytes(4)
+JPEG_TABLES = b"\xff\xdb" + (2 + 65 * 1000).to_bytes(2) + bytes(65 * 1000)
+COSTLY_FILES = {
+    "png chunks": (lambda: inserted(WHOLE_FILES["png"], 33, EMPTY_CHUNK * MANY), "131072 chunks"),
+    "png profile": (lambda: encoded(NOISE, icc_profile=bytes(2**25 + 1)), "32 MiB"),
+    "jpeg segments": (lambda: inserted(WHOLE_FILES["jpeg"], 2, b"\xff\xfe\0\2" * MANY), "131072 chunks"),
+    "jpeg tables": (lambda: inserted(WHOLE_FILES["jpeg"], 2, JPEG_TABLES * 132), "131072 chunks"),
+    "jpeg padding": (lambda: inserted(WHOLE_FILES["jpeg"], 2, b"\xff" * MANY), "131072 chunks"),
+    "jpeg scans": (lambda: inserted(WHOLE_FILES["progressive"], -2, b"\xff\xda\0\2" * 100), "100 progr"),
+    "gif comments": (lambda: b"GIF89a\1\0\1\0\0\0\0" + b"!\xfe\0" * MANY, "131072 chunks"),
+    "tiff strips": (lambda: tiff(StripOffsets=[8] * MANY), "131072 chunks"),
+    "tiff tiles": (lambda: tiff(TileOffsets=[8], TileWidth=[2**15], TileLength=[2**15]), "tiles are far"),
+}
+
+
+@pytest.mark.parametrize("kind", COSTLY_FILES)
+def test_a_small_picture_cannot_cost_much(kind, no_decoding):
+    make, cause = COSTLY_FILES[kind]
+    with pytest.raises(RequestError, match=cause):
+        read_picture(make(), "image")
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
         (b"", "not a known kind"),
         (b"plain text", "not a known kind"),
-        *[(encoded(NOISE, kind), f"it is {kind}; use PNG") for kind in ("GIF", "BMP", "TIFF")],
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "it is HEIC"),
-        (b"\xff\xd8\xff\xd9", "damaged"),
+        (encoded(NOISE, "PDF"), "it is PDF; use PNG"),
+        (encoded(NOISE, "EPS"), "not a known kind"),
+        (encoded(NOISE, "TIFF", tiffinfo={ExifTags.Base.NewSubfileType: 1}), "only a preview"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "damaged"),
+        (b"\xff\xd8\xff\xd9", "truncated"),
         ("missing\n.png", "No such file"),
         (".", "folder"),
         (os.devnull, "not a regular file"),
