@@ -19,7 +19,7 @@ from .flags import messages, run_app, with_flags
 from .options import EngineOptions, RequestOptions, check_request, split_options
 from .paths import user_path
 from .pictures.files import check_output, save
-from .results import Progress
+from .results import Progress, Result
 from .runners.launch import joins_launched_ranks
 from .server.options import HostingOptions, ServerOptions, VllmOmniOptions
 from .server.settings import Settings
@@ -112,27 +112,34 @@ def generate(
     if writes and draws:
         sources = options.get("image")
         inputs = [*(sources if isinstance(sources, list) else [sources]), options.get("mask_image")]
-        check_output(file, request.get("num_images_per_prompt", 1), inputs)
+        check_output(file, request, inputs)
     try:
         with _progress_bar(shown=writes and draws and messages.is_terminal) as show:
             report = _print_text if writes and not draws else show
             result = shortcut.generate(model=model_name, on_progress=report, **options | request)
     finally:
         shortcut.close()
-    if writes:
-        weights: dict[str, str] = {
-            name: options[name] for name in ("transformer", "quantization") if name in options
-        }
+    if not writes:
+        return
+    weights: dict[str, str] = {
+        name: options[name] for name in ("transformer", "quantization") if name in options
+    }
+    try:
         paths = save(result, {"model": model_name, **weights}, file) if draws else []
         print(*paths, sep="\n", flush=True)
-        if draws and result.text is not None:
-            messages.print(result.text)
-        if result.finish_reason == "length":
-            messages.print(
-                f"note: the text was cut at max_tokens, {result.request['max_tokens']}", style="yellow"
-            )
-        stages = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in result.stage_durations.items())
-        messages.print(f"seed {result.seed}; {stages}; peak memory {result.peak_memory_mb / 1024:.1f} GiB")
+    finally:  # after a failed save, the seed makes the picture again
+        _print_summary(result)
+
+
+def _print_summary(result: Result) -> None:
+    if result.images and result.text is not None:
+        messages.print(result.text)
+    if result.finish_reason == "length":
+        messages.print(
+            f"note: the text was cut at max_tokens, {result.request['max_tokens']}", style="yellow"
+        )
+    stages = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in result.stage_durations.items())
+    messages.print(f"seed {result.seed}; {stages}; peak memory {result.peak_memory_mb / 1024:.1f} GiB")
 
 
 def _require(extra: str, *modules: str) -> None:

@@ -12,6 +12,13 @@ SHORT_NAMES = {"tp": "tensor_parallel_size", "steps": "num_inference_steps"}
 _TAG = "tag:yaml.org,2002:"
 _TOO_DEEP = f"is nested past the limit of {MAX_DEPTH} levels"
 _TOO_LARGE = f"is past the limit of {MAX_SIZE // 1024} KiB"
+_ADVICE = {  # by what the faulty lines hold
+    "\t": "use spaces, not tabs",
+    "\xa0": "use plain spaces, not the no-break spaces of text copied from a web page",
+    "```": "remove the ``` lines",
+    "\\": "put text that has backslashes in single quotes",
+}
+_GENERAL_ADVICE = "check the indentation, the space after each colon, and the quotes around text with symbols"
 
 
 class YamlError(Exception):
@@ -75,13 +82,8 @@ def looks_like_option(key: str) -> bool:
 def _describe(error: yaml.MarkedYAMLError) -> str:
     marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
     places = dict.fromkeys(f"line {mark.line + 1}, column {mark.column + 1}" for mark in marks)
-    problem = error.problem or ""
-    if "'\\t'" in problem:
-        advice = "use spaces, not tabs"
-    elif "escape" in problem:
-        advice = "put text that has backslashes in single quotes"
-    else:
-        advice = "check the indentation, the space after each colon, and the quotes around text with symbols"
+    lines = "".join(mark.get_snippet() or "" for mark in marks)
+    advice = next((advice for sign, advice in _ADVICE.items() if sign in lines), _GENERAL_ADVICE)
     return f"at {' to '.join(places)}; {advice}"
 
 
@@ -107,7 +109,7 @@ def _rename_keys(mapping: yaml.MappingNode) -> None:
     """Before `<<` is merged, so that a mapping's own key beats a merged one in any spelling."""
     names = set()
     for index, (key, value) in enumerate(mapping.value):
-        if key.tag == _TAG + "merge" or not isinstance(key, yaml.ScalarNode):
+        if not isinstance(key, yaml.ScalarNode):
             continue
         name = key.value.lstrip("-").replace("-", "_")
         name = SHORT_NAMES.get(name, name)
@@ -115,4 +117,5 @@ def _rename_keys(mapping: yaml.MappingNode) -> None:
             shown = name if looks_like_option(name) else "a key"
             raise YamlError(f"sets {shown} more than once (line {key.start_mark.line + 1})")
         names.add(name)
-        mapping.value[index] = (yaml.ScalarNode(_TAG + "str", name, key.start_mark, key.end_mark), value)
+        tag = key.tag if name == "<<" else _TAG + "str"
+        mapping.value[index] = (yaml.ScalarNode(tag, name, key.start_mark, key.end_mark), value)

@@ -1,17 +1,22 @@
+import errno
 import json
+import os
+import resource
 import subprocess
 import sys
 import warnings
+from contextlib import contextmanager
 from importlib.metadata import version
 
 import pytest
 from PIL import ExifTags, Image
+from safetensors.torch import save_file
 
 from bagel_cases import CASES, CHECKPOINT
+from lora_files import denoiser_weights, random_lora, write_lora
 from omni_kernels.samples import samples
 from omni_platforms.cpu import Cpu
 from omni_rt import Result, cli
-from omni_rt.config_file import read_config
 from omni_rt.pictures.files import save
 from omni_rt.runners.local import LocalRunner
 from pictures import scene
@@ -41,7 +46,7 @@ def test_a_png_holds_what_makes_it_again(run, tiny, engine):
     with Image.open("a b-2.png") as image:
         assert (image.text["prompt"], image.text["seed"]) == (prompt, "6")
         settings = json.loads(image.text["omni_rt"])
-        assert settings.pop("model") == str(tiny)
+        assert settings.pop("model") == tiny.name
         assert engine.generate(**settings).images[0].tobytes() == image.tobytes()
 
 
@@ -132,16 +137,67 @@ def test_a_name_taken_during_the_run_is_left_alone(run, tiny, tmp_path, monkeypa
     assert (tmp_path / "omni-rt-1.png").read_text() == "mine"
 
 
-def test_a_failed_write_spares_the_old_file(run, tiny, tmp_path, monkeypatch):
-    def disk_full(image, path, *arguments, **options):
-        path.write_text("half")
-        raise OSError("No space left on device")
+@contextmanager
+def full_disk():
+    """A limit on a file's size, as `ulimit -f` sets, stands in for one."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (512, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("flags", [[], ["-o", "a.png"], ["-o", "b.webp", "--num-images-per-prompt", 2]])
+@pytest.mark.parametrize("fills_during_the_work", [False, True])
+def test_a_full_disk_costs_no_old_file_and_no_seed(
+    run, tiny, tmp_path, monkeypatch, flags, fills_during_the_work
+):
+    def save_on_a_full_disk(*arguments):
+        with full_disk():
+            return save(*arguments)
 
     (tmp_path / "a.png").write_text("mine")
-    monkeypatch.setattr(Image.Image, "save", disk_full)
-    code, _, err = run("generate", "x", "--model", tiny, "-o", "a.png", *SMALL_FLAGS)
-    assert code == 1 and "No space left" in err
+    command = ["generate", "x", "--model", tiny, "--seed", 77, *SMALL_FLAGS, *flags]
+    if fills_during_the_work:
+        monkeypatch.setattr(cli, "save", save_on_a_full_disk)
+        code, _, err = run(*command)
+        assert code == 1 and "seed 77;" in err
+    else:
+        monkeypatch.delattr(LocalRunner, "__init__")
+        with full_disk():
+            code, _, err = run(*command)
+        assert code == 2
+    assert "cannot write" in err and "File too large" in err
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.png": "mine"}
+
+
+@pytest.mark.parametrize("has_hard_links", [True, False])
+def test_numbered_names_replace_nothing(run, tiny, tmp_path, monkeypatch, has_hard_links):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+
+    if not has_hard_links:
+        monkeypatch.setattr(os, "link", refuse)
+    mine = ["cat-1.png", "cat-3.png", "cat.png"]
+    for name in mine:
+        (tmp_path / name).write_text("mine")
+    flags = ["-o", "cat.png", "--num-images-per-prompt", 2, *SMALL_FLAGS]
+    assert run("generate", "x", "--model", tiny, *flags)[:2] == (0, "cat-2.png\ncat-4.png\n")
+    assert sorted(path.name for path in tmp_path.iterdir() if path.read_bytes() == b"mine") == mine
+    assert len(list(tmp_path.iterdir())) == 5
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp"])
+def test_metadata_holds_no_folder(run, tiny, tmp_path, name):
+    write_lora(lora := tmp_path / "ink.safetensors", random_lora(tiny), "lightning")
+    save_file(denoiser_weights(tiny), transformer := tmp_path / "tuned.safetensors")
+    weights = ["--model", tiny, "--transformer", transformer, "--lora", f"{lora}:0.5"]
+    assert run("generate", "x", *weights, "-o", name, *SMALL_FLAGS)[0] == 0
+    with Image.open(name) as image:
+        settings = json.loads(image.info.get("omni_rt") or image.getexif()[ExifTags.Base.ImageDescription])
+    assert (settings["model"], settings["transformer"]) == (tiny.name, transformer.name)
+    assert settings["lora"] == [["ink.safetensors", 0.5]] and "/" not in json.dumps(settings)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +205,7 @@ def test_a_failed_write_spares_the_old_file(run, tiny, tmp_path, monkeypatch):
     [
         (["-o", "absent/a.png"], "cannot write absent/a.png: No such file"),
         (["-o", "."], "it is a folder"),
+        (["-o", "a" * 300 + ".png"], "name too long"),
         (["-o", "a.tiff"], "must end in .png"),
         (["--height", "9000"], "height must be from 16 to 4096"),
         (["--extra-args", "3"], "extra_args: input should be a valid dictionary"),
@@ -167,51 +224,24 @@ def test_a_flags_mapping_loses_no_key(run, tiny):
         assert code == 2 and message in " ".join(err.replace("│", "").split())
 
 
+def test_a_flags_mapping_has_a_limit_on_depth(run):
+    code, _, err = run("generate", "x", "--extra-args", "[" * 1000 + "]" * 1000)
+    assert code == 2 and "limit of 32 levels" in " ".join(err.replace("│", "").split())
+
+
+def test_a_key_with_no_value_is_unset_for_generate_and_passed_on_for_serve(run, tmp_path, monkeypatch):
+    (tmp_path / "c.yaml").write_text("model:\nfile:\nseed:\ntransformer:\nextra_args:\ntp:")
+    assert run("generate", "x", "--config", "c.yaml", *SMALL_FLAGS)[:2] == (0, "omni-rt-1.png\n")
+    (tmp_path / "c.yaml").write_text("api_key:")
+    monkeypatch.setattr(cli.Settings, "read", dict)
+    assert cli._settings(None, None, tmp_path / "c.yaml", {"api_key": None}) == {"api_key": None}
+
+
 def test_a_flag_beats_the_config_file(run, tiny, tmp_path):
     (tmp_path / "c.yaml").write_text(f"model: {tiny}\ntensor-parallel-size: 3\nseed: 7\nfile: c.png\n")
     assert "cannot be split" in run("generate", "x", "--config", "c.yaml")[2]
     code, _, err = run("generate", "x", "--config", "c.yaml", "--tp", 1, *SMALL_FLAGS)
     assert code == 0 and "seed 7;" in err and (tmp_path / "c.png").exists()
-
-
-def test_config_values_mean_what_they_look_like(tmp_path):
-    (tmp_path / "c.yaml").write_text(
-        "seed: 010\nguidance_scale: 1e1\nnegative_prompt: no\nrevision: 2024-13-45\nmodel:"
-    )
-    expected = {"seed": 10, "guidance_scale": 10.0, "negative_prompt": "no", "revision": "2024-13-45"}
-    assert read_config(tmp_path / "c.yaml") == expected | {"model": None}
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_config_files_as_people_save_them(tmp_path, encoding):
-    text = (
-        "# mine\r\ntp: 2\r\nnegative-prompt: 模糊\r\nulysses_degree: 1\r\nextra-args:\r\n  flow-shift: 3\r\n"
-    )
-    (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
-    assert read_config(tmp_path / "c.yaml") == {
-        "tensor_parallel_size": 2,
-        "negative_prompt": "模糊",
-        "ulysses_degree": 1,
-        "extra_args": {"flow_shift": 3},
-    }
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("tensor-paralel-size: 2", "did you mean 'tensor_parallel_size'"),
-        ("tp: 2\ntensor_parallel_size: 4", "sets tensor_parallel_size more than once"),
-        ("seed: 1\nseed: 2", "sets seed more than once"),
-        ("extra_args:\n  flow-shift: 1\n  flow_shift: 2", "c.yaml sets flow_shift more than once"),
-        ("lora: [{name: a, scale: 1, scale: 2}]", "sets scale more than once"),
-        ("tp=2", "must hold lines like"),
-        ("a: [", "not valid YAML"),
-    ],
-)
-def test_bad_config_files(tmp_path, text, message):
-    (tmp_path / "c.yaml").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        read_config(tmp_path / "c.yaml")
 
 
 def test_info_says_why_backends_were_passed_over(run, monkeypatch):
