@@ -1,6 +1,7 @@
 """Everything that can be settled, and refused, before any weights load."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,16 +11,18 @@ import torch
 from omni_kernels.attention import NAMES, choose_backend
 from omni_models.context import Layout
 from omni_models.errors import RequestError
+from omni_models.memory.advice import advise
 from omni_models.model import Model
 from omni_models.registry import open_model
 from omni_models.validation import refuse_unknown
-from omni_platforms import choose_devices, platform_of
+from omni_platforms import PLATFORMS, choose_devices, platform_of
 
 from .options import check_engine_options
 from .runners.launch import PARALLEL_SIZES, RollCall, joins_launched_ranks, launched_ranks
 
 MAX_NUM_SEQS = 8
 MAX_QUEUED_REQUESTS = 256
+MAX_CPU_FALLBACK_BYTES = 2**31  # of float32 weights; the published models have over 50 GiB
 
 
 def _devices(wanted: str | None, ranks: int) -> list[torch.device]:
@@ -32,6 +35,17 @@ def _devices(wanted: str | None, ranks: int) -> list[torch.device]:
         return choose_devices(wanted)
     local = choose_devices(wanted, int(os.environ["LOCAL_WORLD_SIZE"]))
     return local if ranks > 1 else [local[int(os.environ["LOCAL_RANK"])]]
+
+
+def _check_cpu_fallback(model: Model) -> None:
+    """On a CPU a model of real size seems to hang, so the user must ask for that."""
+    if model.size_a_rank(Layout(), torch.float32) <= MAX_CPU_FALLBACK_BYTES:
+        return
+    reasons = "".join(f"\n  {kind.name}: {why}" for kind in PLATFORMS if (why := kind.why_absent()))
+    raise RequestError(
+        f"{model.checkpoint.name} needs a GPU or an NPU, and none can be used:{reasons}\n"
+        "To run it on the CPU all the same, very slowly, set device='cpu' (--device cpu)"
+    )
 
 
 @dataclass(frozen=True)
@@ -87,20 +101,22 @@ class Plan:
             devices = _devices(options.get("device"), layout.ranks)
         except ValueError as error:
             raise RequestError(str(error)) from None
-        dtype = (
-            getattr(torch, options["dtype"]) if "dtype" in options else platform_of(devices[0]).default_dtype
-        )
+        platform = platform_of(devices[0])
+        if options.get("device") is None and platform.name == "cpu":
+            _check_cpu_fallback(opened)
+        if warning := platform.setup_warning():
+            warnings.warn(warning, stacklevel=1)
+        dtype = getattr(torch, options["dtype"]) if "dtype" in options else platform.default_dtype
         return cls(opened, layout, devices, dtype, options)
 
     def check_weights(self) -> None:
         """Before several ranks load: see that the machine could hold them, then download and check."""
-        size = len(self.devices) * self.model.size_a_rank(
-            self.layout, self.dtype, self.options.get("quantization")
-        )
-        places = {*self.devices, torch.device("cpu")}
-        self.model.require_room(
-            size, sum(platform_of(place).total_memory() for place in places), "this machine"
-        )
+        quantization = self.options.get("quantization")
+        size = len(self.devices) * self.model.size_a_rank(self.layout, self.dtype, quantization)
+        cards = {device for device in self.devices if platform_of(device).has_own_memory}
+        room = sum(platform_of(place).total_memory() for place in {*cards, torch.device("cpu")})
+        advice = advise(quantization, "use a machine with more memory")
+        self.model.require_room(size, room, "this machine", advice)
         self.model.check_weights()
 
     def choose_attention(self, device: torch.device) -> str:

@@ -1,17 +1,20 @@
 """What is the same for every device whose torch module mirrors `torch.cuda`."""
 
+import os
 import threading
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from math import inf
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from .base import Copier, Fence, Platform
+from .host_memory import host_memory
 
 LEFT_TO_LIBRARIES = 2**30  # their kernels and handles are outside torch's allocator
 
@@ -28,14 +31,19 @@ class _Event:
 
 
 class Accelerator(Platform):
-    default_dtype = torch.bfloat16
-    has_own_memory = True
+    visibility_variables: ClassVar[tuple[str, ...]]  # those that hide devices from a process
     _limiting = threading.Lock()
     _unlimited = 1.0  # the fraction that the program itself has set
 
     @classmethod
     @abstractmethod
     def _module(cls) -> Any: ...
+
+    @classmethod
+    def _visibility(cls) -> str:
+        """The end of a sentence about a missing device."""
+        names = [name for name in cls.visibility_variables if name in os.environ]
+        return "".join(f", with {name}={os.environ[name]!r}" for name in names)
 
     @classmethod
     def device_indices(cls, ranks: int) -> list[int]:
@@ -51,12 +59,23 @@ class Accelerator(Platform):
     def _identity(self) -> list[str]:
         return [self._properties.name]
 
+    @property
+    def default_dtype(self) -> torch.dtype:
+        return torch.bfloat16
+
+    @property
+    def has_own_memory(self) -> bool:
+        return not getattr(self._properties, "is_integrated", False)  # torch_npu's properties lack it
+
     def total_memory(self) -> int:
-        return self._properties.total_memory
+        total = self._properties.total_memory
+        return total if self.has_own_memory else min(total, host_memory().total)
 
     def free_memory(self) -> int:
         self.release_memory()
-        return self._module().mem_get_info(self.device)[0] - LEFT_TO_LIBRARIES
+        # An integrated GPU's driver counts the page cache as used, and ignores a container's limit.
+        free = self._module().mem_get_info(self.device)[0] if self.has_own_memory else host_memory().free
+        return free - LEFT_TO_LIBRARIES
 
     def peak_memory(self) -> int:
         # Reserved, not allocated: it includes the graphs' pool, which a replay uses without allocating.
@@ -87,10 +106,20 @@ class Accelerator(Platform):
                 self._apply_limits()
 
     def _apply_limits(self) -> None:
-        fraction = max(self._limits, default=inf) / self.total_memory()
+        fraction = max(self._limits, default=inf) / self._properties.total_memory
         self._module().set_per_process_memory_fraction(min(fraction, self._unlimited), self.device)
 
     def pinned(self, size: int) -> Tensor:
+        try:
+            return self._allocate_pinned(size)
+        except RuntimeError:  # WSL2, for one, pins only a part of the host's memory
+            warnings.warn(
+                "the host cannot pin more memory, so some weights wait in slower, pageable memory",
+                stacklevel=1,
+            )
+            return super().pinned(size)
+
+    def _allocate_pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def copier(self) -> Copier:

@@ -89,6 +89,7 @@ class Ascend(Accelerator):
 
     name = "ascend"
     device_type = "npu"
+    visibility_variables = ("ASCEND_RT_VISIBLE_DEVICES",)
     collective_backend = "hccl"
     map_format = torch.contiguous_format  # torch_npu refuses channels-last
     native_ops = {
@@ -109,7 +110,7 @@ class Ascend(Accelerator):
         if not DRIVER.exists():  # without it, importing torch_npu can only fail
             return f"there is no Ascend driver ({DRIVER})"
         try:
-            return None if cls._module().is_available() else "no Ascend NPU is visible"
+            return None if cls._module().is_available() else f"no Ascend NPU is visible{cls._visibility()}"
         except Exception as error:  # a build for another torch or CANN can fail in any way
             return f"torch_npu does not load: {error}"
 

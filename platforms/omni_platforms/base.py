@@ -70,9 +70,7 @@ class Platform(ABC):
 
     name: ClassVar[str]
     device_type: ClassVar[str]
-    default_dtype: ClassVar[torch.dtype]
     collective_backend: ClassVar[str]
-    has_own_memory: ClassVar[bool] = False  # apart from the host's
     map_format: ClassVar[torch.memory_format] = torch.channels_last  # of convolutions' maps and weights
     fewest_multiplied_rows: ClassVar[int] = 1  # below this, Triton leaves the matrix units idle
     flash_libraries: ClassVar[Mapping[str, FlashLibrary]] = {}  # by the backend's name
@@ -96,8 +94,21 @@ class Platform(ABC):
     @abstractmethod
     def describe(self) -> str: ...
 
+    @property
+    @abstractmethod
+    def default_dtype(self) -> torch.dtype: ...
+
     @abstractmethod
     def why_no_triton(self) -> str | None: ...
+
+    def setup_warning(self) -> str | None:
+        """What slows this device and could be put right by installing something."""
+        return None
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Apart from the host's. Without it, moving weights to the host gains nothing."""
+        return False
 
     @abstractmethod
     def total_memory(self) -> int: ...
@@ -190,7 +201,7 @@ class Platform(ABC):
         return nullcontext()
 
     def pinned(self, size: int) -> Tensor:
-        """Bytes of host memory that the device can copy from while it computes."""
+        """Bytes of host memory for the device to copy from: where it can, while it computes."""
         return torch.empty(size, dtype=torch.uint8)
 
     def copier(self) -> Copier:
@@ -204,6 +215,10 @@ class Platform(ABC):
         return None
 
     def release_memory(self) -> None:
+        return None
+
+    def after_request(self) -> None:
+        """Called when a request has ended, however it ended."""
         return None
 
     def synchronize(self) -> None:

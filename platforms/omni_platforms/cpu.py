@@ -2,16 +2,13 @@
 
 import os
 import platform
-import re
-import resource
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
 from .base import Platform
+from .host_memory import host_memory, peak_resident_memory, trim_heap
 
 
 class Cpu(Platform):
@@ -40,17 +37,19 @@ class Cpu(Platform):
         return None if find_spec("triton") else "triton is not installed"
 
     def total_memory(self) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return host_memory().total
 
     def free_memory(self) -> int:
-        """Linux says how much it could free; elsewhere, all there is."""
-        info = Path("/proc/meminfo")
-        found = re.search(r"MemAvailable: +(\d+) kB", info.read_text()) if info.exists() else None
-        return min(1024 * int(found[1]), self.total_memory()) if found else self.total_memory()
+        return min(host_memory().free, self.total_memory())
 
     def peak_memory(self) -> int:
-        """The process's high-water mark, which cannot be reset."""
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        """Since the process began: it cannot be reset."""
+        return peak_resident_memory()
+
+    def after_request(self) -> None:
+        # oneDNN caches a kernel for each new shape. Those small blocks land among the freed tensors, and
+        # leave holes that the next size does not fit and that `free` never returns.
+        trim_heap()
 
     def attention_preference(self) -> tuple[str, ...]:
         return ("triton", "sdpa")

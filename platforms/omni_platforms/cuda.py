@@ -19,6 +19,7 @@ _SDPA_FLAGS = threading.RLock()  # they are process-wide: two engines could rest
 
 class Cuda(Gpu):
     name = "cuda"
+    visibility_variables = ("CUDA_VISIBLE_DEVICES",)
     flash_libraries = {
         "flash-attn-2": FLASH_ATTN_2,
         "flash-attn-3": FlashLibrary(
@@ -31,11 +32,16 @@ class Cuda(Gpu):
     @classmethod
     def why_absent(cls) -> str | None:
         if torch.version.cuda is None:
-            return "this build of torch has no CUDA"
-        return None if torch.cuda.is_available() else "no NVIDIA GPU is visible"
+            return f"this build of torch ({torch.__version__}) has no CUDA"
+        return cls._why_unavailable("NVIDIA", f"CUDA {torch.version.cuda}")
 
     def _identity(self) -> list[str]:
         return [self._properties.name, f"sm_{self._properties.major}{self._properties.minor}"]
+
+    @property
+    def default_dtype(self) -> torch.dtype:
+        # Older cards have no bfloat16 units, and float16 overflows in these models.
+        return torch.bfloat16 if self._properties.major >= AMPERE else torch.float32
 
     def why_no_triton(self) -> str | None:
         if self._properties.major < AMPERE:

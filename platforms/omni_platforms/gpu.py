@@ -4,8 +4,8 @@ import mmap
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
-from importlib.util import find_spec
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .accelerator import Accelerator
 from .base import FlashLibrary, Recorder, T
+from .toolchain import why_triton_cannot_build
 
 FLASH_ATTN_2 = FlashLibrary("flash-attn", ("flash_attn.flash_attn_interface",))
 
@@ -53,29 +54,50 @@ class Gpu(Accelerator):
     def _module(cls) -> Any:
         return torch.cuda
 
-    @cached_property
-    def _has_triton(self) -> bool:
-        return find_spec("triton") is not None
+    @classmethod
+    def _why_unavailable(cls, vendor: str, built_for: str) -> str | None:
+        if torch.cuda.is_available():
+            return None
+        reason = f"no {vendor} GPU is visible{cls._visibility()}"
+        try:
+            torch.cuda.init()  # only its error tells a missing or old driver from a missing card
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            return f"{reason} (torch for {built_for} says: {cause})"
+        return reason
 
     @property
     def cores(self) -> int:
         return self._properties.multi_processor_count
 
     def why_no_triton(self) -> str | None:
-        return None if self._has_triton else "triton is not installed"
+        return why_triton_cannot_build()
+
+    def setup_warning(self) -> str | None:
+        reason = self.why_no_triton()
+        if reason is None or reason != why_triton_cannot_build():  # a card too old for Triton has no remedy
+            return None
+        return f"{reason}; until then {self.device} runs plain torch, which is much slower"
 
     def _memory_fraction(self) -> float:
         return torch.cuda.get_per_process_memory_fraction(self.device)
 
     def free_memory(self) -> int:
         free = super().free_memory()
-        return min(free, int(self._memory_fraction() * self.total_memory()) - self.reserved_memory())
+        allowed = int(self._memory_fraction() * self._properties.total_memory)
+        return min(free, allowed - self.reserved_memory())
 
-    def pinned(self, size: int) -> Tensor:
+    def _allocate_pinned(self, size: int) -> Tensor:
         # torch's own pinned memory is rounded up to a power of two, and is never given back.
-        runtime, pages = torch.cuda.cudart(), mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        runtime, pages = torch.cuda.cudart(), mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         buffer = torch.frombuffer(pages, dtype=torch.uint8)
-        torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, 0))
+        try:
+            torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, 0))
+        except RuntimeError:
+            # The runtime reports the error again at this thread's next kernel, so spend one on it.
+            with suppress(RuntimeError):
+                torch.ones(1, device=self.device)
+            raise
         weakref.finalize(
             buffer.untyped_storage(), runtime.cudaHostUnregister, buffer.data_ptr()
         ).atexit = False

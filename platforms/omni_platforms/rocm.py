@@ -10,14 +10,16 @@ MI300, MI350 = "gfx942", "gfx950"
 
 class Rocm(Gpu):
     name = "rocm"
+    visibility_variables = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    has_own_memory = True  # an APU too: its firmware may set memory aside that the host never sees
     fewest_multiplied_rows = 16
     flash_libraries = {"aiter": FlashLibrary("amd-aiter", ("aiter",)), "flash-attn-2": FLASH_ATTN_2}
 
     @classmethod
     def why_absent(cls) -> str | None:
         if torch.version.hip is None:
-            return "this build of torch has no ROCm"
-        return None if torch.cuda.is_available() else "no AMD GPU is visible"
+            return f"this build of torch ({torch.__version__}) has no ROCm"
+        return cls._why_unavailable("AMD", f"ROCm {torch.version.hip}")
 
     @property
     def _architecture(self) -> str:

@@ -7,7 +7,7 @@ import torch
 import omni_rt
 from bagel_cases import CASES, CHECKPOINT, UNSHRUNK, assert_recorded_result, request_of
 from npu_stand_ins import OPS, posing_as_ascend
-from omni_platforms import Platform, ascend, choose_devices, platform_of
+from omni_platforms import ascend, choose_devices, platform_of
 from omni_rt.selftest import kernel_checks
 from pictures import assert_same_picture, scene
 from tiny_checkpoint import SMALL
@@ -36,8 +36,8 @@ def test_pictures_equal_the_cpus(model, request_, request):
     assert calls.keys() >= {"npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul", "npu_gelu"}
 
 
-def test_a_memory_limit_makes_calls_that_exist(tiny, engine, monkeypatch):
-    monkeypatch.setattr(ascend.Ascend, "pinned", Platform.pinned)  # torch pins only beside a real device
+@pytest.mark.filterwarnings("ignore:the host cannot pin")  # torch pins only beside a real device
+def test_a_memory_limit_makes_calls_that_exist(tiny, engine):
     with posing_as_ascend(), pytest.warns(UserWarning, match="wait on the host"):
         got = omni_rt.generate("x", **SMALL, model=tiny, device="cpu", memory_limit_gib=0.01)
         omni_rt.close()

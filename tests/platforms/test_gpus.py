@@ -1,16 +1,21 @@
 """What the NVIDIA and AMD platforms choose."""
 
 import sys
+import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+import omni_rt
 from flash_stand_ins import LIBRARIES, install
 from omni_kernels import attention_backends
 from omni_kernels.attention import choose_backend
-from omni_platforms import choose_devices, platform_of
+from omni_platforms import choose_devices, platform_of, toolchain
+from omni_platforms.cuda import Cuda
 from omni_rt.info import describe_machine
+from omni_rt.plan import Plan
 from posing import GPUS, posing_as_gpu
 
 CALL = torch.device("cpu"), torch.bfloat16, 128
@@ -18,7 +23,8 @@ CALL = torch.device("cpu"), torch.bfloat16, 128
 
 @pytest.fixture
 def build(monkeypatch):
-    def build(cuda, hip, cards):
+    def build(cuda, hip, cards, error="No CUDA GPUs are available"):
+        monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError(error)))
         monkeypatch.setattr(torch, "version", SimpleNamespace(cuda=cuda, hip=hip))
         monkeypatch.setattr(torch.cuda, "is_available", lambda: cards > 0)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
@@ -38,6 +44,118 @@ def test_a_missing_card_is_explained_for_both_vendors(build):
     build(None, "7.1", cards=0)
     with pytest.raises(ValueError, match="has no CUDA; no AMD GPU is visible"):
         choose_devices("cuda")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "error", "visible", "reason"),
+    [
+        (None, "", "0", r"this build of torch \(.+\) has no CUDA"),
+        ("13.0", "The driver is too old (found version 12040)", "0", r".*CUDA 13\.0 .*too old .*12040"),
+        ("13.0", "No CUDA GPUs are available", "", ".*CUDA_VISIBLE_DEVICES=''"),
+    ],
+)
+def test_a_real_model_does_not_fall_back_to_the_cpu(build, monkeypatch, cuda, error, visible, reason):
+    build(cuda, None, cards=0, error=error)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(omni_rt.RequestError, match=rf"cuda: {reason}.*\n  rocm: .+\n  ascend: .+\n.*'cpu'"):
+        Plan.make("zai-org/GLM-Image", {"load_format": "dummy", "quantization": "fp8"})
+
+
+def test_the_cpu_takes_a_real_model_by_name_and_the_demo_unasked(build):
+    build(None, None, cards=0)
+    named = Plan.make("zai-org/GLM-Image", {"load_format": "dummy", "device": "cpu"})
+    assert named.devices == Plan.make("demo", {}).devices == [torch.device("cpu")]
+
+
+@pytest.mark.parametrize(("major", "dtype"), [(6, torch.float32), (7, torch.float32), (8, torch.bfloat16)])
+def test_the_default_dtype_is_one_that_the_card_multiplies(build, monkeypatch, major, dtype):
+    build("12.6", None, cards=1)
+    monkeypatch.setattr(Cuda, "_properties", SimpleNamespace(major=major, minor=0))
+    assert Plan.make("demo", {}).dtype == dtype
+
+
+@pytest.fixture
+def fresh_toolchain():
+    toolchain.why_triton_cannot_build.cache_clear()
+    yield
+    toolchain.why_triton_cannot_build.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("lack", "message"),
+    [
+        ("compiler", "finds no C compiler: install gcc"),
+        ("named compiler", "cannot run the C compiler .*lost-cc"),
+        ("headers", r"Python\.h .* python3\.\d+-dev"),
+    ],
+)
+def test_what_triton_lacks_is_said_at_the_start(lack, message, fresh_toolchain, monkeypatch, tmp_path):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    if lack == "compiler":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    elif lack == "named compiler":
+        monkeypatch.setenv("CC", str(tmp_path / "lost-cc"))
+    else:
+        monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda *_: str(tmp_path))
+    with posing_as_gpu(GPUS["sm_90"]) as platform, pytest.warns(UserWarning, match=message) as caught:
+        plan = Plan.make("demo", {})
+        assert plan.choose_attention(platform.device) == "sdpa"
+    assert len(caught) == 1 and "\n" not in str(caught[0].message)
+
+
+def test_a_whole_toolchain_or_a_card_too_old_for_triton_gives_no_warning(fresh_toolchain, monkeypatch):
+    with posing_as_gpu(GPUS["sm_90"]) as platform:
+        assert platform.why_no_triton() is None and platform.setup_warning() is None
+    toolchain.why_triton_cannot_build.cache_clear()
+    monkeypatch.setenv("CC", "lost-cc")
+    with posing_as_gpu(GPUS["sm_80"]._replace(architecture=75)) as platform:
+        assert platform.setup_warning() is None
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_memory_that_cannot_be_pinned_is_used_as_it_is(refused, monkeypatch):
+    """As in the CUDA runtime, a refusal also fails the next kernel."""
+    pending, ones = [], torch.ones
+
+    def register(address, size, flags):
+        pending.extend([RuntimeError("out of memory")] * refused)
+        return refused
+
+    def check(code):
+        if code:
+            raise RuntimeError("out of memory")
+
+    def kernel(*arguments, **options):
+        if pending:
+            raise pending.pop()
+        return ones(*arguments, **options)
+
+    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=mock.Mock())
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", check)
+    monkeypatch.setattr(torch, "ones", kernel)
+    monkeypatch.delattr("mmap.MAP_PRIVATE")  # as on Windows
+    with (
+        posing_as_gpu(GPUS["sm_90"]) as platform,
+        warnings.catch_warnings(record=True, action="always") as said,
+    ):
+        assert platform.pinned(100).copy_(torch.ones(100)).sum() == 100
+    assert (len(said), runtime.cudaHostUnregister.call_count) == ((1, 0) if refused else (0, 1))
+
+
+@pytest.mark.gpu
+def test_a_real_refusal_to_pin_leaves_the_device_usable(monkeypatch):
+    platform, runtime = platform_of(torch.device("cuda", 0)), torch.cuda.cudart()
+    refusing = SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: runtime.cudaHostRegister(0, 0, 0)
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: refusing)
+    with pytest.warns(UserWarning, match="pageable"):
+        source = platform.pinned(2**20).fill_(3)
+    target = torch.zeros_like(source, device="cuda")
+    platform.copier()(target, source)()
+    assert target.eq(3).all()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,44 @@
+"""What Triton needs of the machine: it builds its launcher from C when the first kernel runs."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from functools import cache
+from importlib.util import find_spec
+
+
+def _why_c_does_not_compile() -> str | None:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # Triton's own order
+    if compiler is None:
+        return "Triton finds no C compiler: install gcc (apt install build-essential), or name one in CC"
+    include = sysconfig.get_path("include", "posix_prefix")
+    try:
+        trial = subprocess.run(
+            [compiler, "-E", f"-I{include}", "-x", "c", "-"],
+            input=b"#include <Python.h>",
+            capture_output=True,
+        )
+    except OSError as error:
+        return f"Triton cannot run the C compiler {compiler} ({error.strerror}): name a working one in CC"
+    if trial.returncode:
+        version = sysconfig.get_python_version()
+        return (
+            f"Triton cannot compile against Python.h with {compiler}: "
+            f"install the headers of Python and C (apt install python{version}-dev build-essential)"
+        )
+    return None
+
+
+@cache
+def why_triton_cannot_build() -> str | None:
+    """The cause and its remedy, in one line."""
+    if find_spec("triton") is None:
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        return f"triton is not installed: pip install {package}"
+    from triton import knobs
+
+    if sys.platform == "win32" or knobs.build.impl:  # both bring their own way to compile
+        return None
+    return _why_c_does_not_compile()
