@@ -1,7 +1,8 @@
 """A linear layer on FP8 rows and weights, and the activation after it.
 
-The bare product is the platform's matrix library's. Ours is a tenth slower than that, but with the
-activation in its epilogue it saves writing the widest tensor of a block and reading it back.
+The bare product is the platform's matrix library's, or `_fp8_gemm`'s where the library cannot be trusted.
+The kernel here is a tenth slower than the library, but with the activation in its epilogue it saves
+writing the widest tensor of a block and reading it back.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from omni_platforms import Tiles, platform_of
 
 from ._checks import expect
 from ._custom_op import custom_op
+from ._fp8_gemm import fp8_gemm
 from ._launch import (
     TensorDescriptor,
     aligned,
@@ -185,5 +187,10 @@ def fp8_linear(
         return reference(*operands, activation=activation)
     if activation is not None and runs_triton(x) and (tiles := platform.fp8_tiles()) is not None:
         return _launch(*operands, activation == "swiglu", tiles)
-    out = without_triton("fp8_linear", reference, x)(*operands)
+    if (tiles := platform.fp8_gemm_tiles(len(x))) is None:
+        out = without_triton("fp8_linear", reference, x)(*operands)
+    elif runs_triton(x):
+        out = fp8_gemm(*operands, tiles)
+    else:
+        out = reference(*operands)
     return swiglu(out) if activation == "swiglu" else ACTIVATIONS[activation](out)

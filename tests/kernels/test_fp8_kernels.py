@@ -1,8 +1,11 @@
+from importlib import import_module
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch.torch_version import TorchVersion
 from triton.runtime import interpreter
 
 import omni_kernels
@@ -11,6 +14,7 @@ from omni_kernels.fp8_linear import reference
 from omni_platforms import Tiles, platform_of
 from omni_platforms.cpu import Cpu
 from omni_rt.selftest import relative_error
+from posing import GPUS, posing_as_gpu
 from tensor_strategies import Maker, assert_rounding_apart, makers
 
 fewer = settings(max_examples=settings().max_examples // 2)
@@ -113,6 +117,52 @@ def test_the_product_survives_outlier_channels(triton_device, rows, outputs, inp
     assert got.isfinite().all()
 
 
+def whole_numbers(x):
+    """In FP8, with the strides of `x` and NaN around it. Their sums are exact even in fast accumulation."""
+    around = x.new_full([x.untyped_storage().size() // 2], torch.nan).to(platform_of(x.device).fp8_dtype)
+    return around.as_strided(x.shape, x.stride(), x.storage_offset()).copy_(x.round())
+
+
+@fewer
+@given(
+    makers([torch.bfloat16]),
+    st.sampled_from([1, 32, 65, 140]),
+    st.sampled_from([16, 48, 272]),
+    st.sampled_from([16, 144]),
+    st.booleans(),
+)
+@example(Maker(0, torch.bfloat16, "dense", "none"), 600, 80, 16, True)  # two groups of tiles
+def test_our_plain_product(device, monkeypatch, make, rows, outputs, inputs, biased):
+    tiles = Tiles(rows=64, columns=64, warps=4, stages=2)
+    monkeypatch.setattr(type(platform_of(device)), "fp8_gemm_tiles", lambda self, rows: tiles)
+    x, weight = whole_numbers(make(device, rows, inputs)), whole_numbers(make(device, outputs, inputs))
+    scales, weight_scales = make(device, rows).float().abs(), make(device, outputs).float().abs()
+    bias = make(device, outputs) if biased else None
+    got = fp8_linear(x, scales, weight, weight_scales, bias)
+    exact = x.double() @ weight.double().T * scales[:, None] * weight_scales + (bias if biased else 0)
+    assert ((got - exact).abs() <= torch.finfo(torch.bfloat16).eps * exact.abs() + 1e-5).all()
+
+
+@pytest.mark.parametrize(
+    ("gpu", "version", "rows", "in_library"),
+    [
+        ("sm_90", "2.11.0", 32, False),
+        ("sm_90", "2.11.0", 8192, True),
+        ("sm_89", "2.11.0+cu130", 8192, False),
+        ("sm_89", "2.12.0", 8192, True),
+    ],
+)
+def test_the_library_gets_only_the_products_that_it_can_do(gpu, version, rows, in_library, monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *_, **__: calls.append("library"))
+    monkeypatch.setattr(import_module("omni_kernels.fp8_linear"), "fp8_gemm", lambda *_: calls.append("ours"))
+    operands = *quantize(torch.randn(rows, 16)), *quantize(torch.randn(16, 16))
+    with posing_as_gpu(GPUS[gpu]):
+        fp8_linear(*operands)
+    assert calls == ["library" if in_library else "ours"]
+
+
 @fewer
 @given(
     makers([torch.bfloat16]),
@@ -129,12 +179,7 @@ def test_an_activation_in_the_products_epilogue(device, make, rows, outputs, inp
         pytest.skip("this GPU leaves the activation to a kernel of its own")
     rows *= tiles.rows // 16
 
-    def whole_numbers(*shape):  # their sums are exact even in fast accumulation
-        x = make(device, *shape)
-        around = x.new_full([x.untyped_storage().size() // 2], torch.nan).to(platform.fp8_dtype)
-        return around.as_strided(shape, x.stride(), x.storage_offset()).copy_(x.round())
-
-    x, weight = whole_numbers(rows, inputs), whole_numbers(outputs, inputs)
+    x, weight = whole_numbers(make(device, rows, inputs)), whole_numbers(make(device, outputs, inputs))
     scales, weight_scales = make(device, rows, wild=True).float().abs(), make(device, outputs).float().abs()
     bias = make(device, outputs) if biased else None
     got = fp8_linear(x, scales, weight, weight_scales, bias, activation=activation)
@@ -149,6 +194,7 @@ def test_an_activation_in_the_products_epilogue(device, make, rows, outputs, inp
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 def test_an_activation_after_the_librarys_product(device, activation, monkeypatch):
     monkeypatch.setattr(type(platform_of(device)), "fp8_tiles", lambda self: None)
+    monkeypatch.setattr(type(platform_of(device)), "fp8_gemm_tiles", lambda self, rows: None)
     torch.manual_seed(0)
     operands = *quantize(torch.randn(37, 64, device=device)), *quantize(torch.randn(48, 64, device=device))
     got, expected = (function(*operands, activation=activation) for function in (fp8_linear, reference))

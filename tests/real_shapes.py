@@ -1,0 +1,99 @@
+"""The shapes that the published models give their layers and kernels."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from omni_bench.families import family_of
+from omni_bench.kernel_cases import Cases
+from omni_kernels import Sequences
+from omni_kernels.quantize import is_fp8
+from omni_kernels.samples import Sample
+from omni_models.autoencoder.convolutional import GroupNorm
+from omni_models.context import Context, Groups, Layout
+from omni_models.layers.linear import Linear
+from omni_models.qwen_image.autoencoder import ChannelNorm
+from omni_models.registry import open_model
+from omni_platforms.collectives import Group
+
+MODELS = ["Qwen/Qwen-Image", "zai-org/GLM-Image", "ByteDance-Seed/BAGEL-7B-MoT"]
+ACTIVATION_AFTER = {"up": "gelu", "gate_up": "swiglu"}
+
+
+class LinearShape(NamedTuple):
+    outputs: int
+    inputs: int
+    fp8: bool
+    biased: bool
+    decodes: bool
+    activation: str
+
+
+def real_modules(name, quantization=None, tensor_ranks=1):
+    groups = Groups.connect(Layout(tensor=tensor_ranks), lambda partition: Group(size=len(partition[0])))
+    context = replace(Context.on_host(), groups=groups, quantization=quantization)
+    for component in open_model(name, dummy=True).build(context)[1]:
+        yield from component.module.named_modules()
+
+
+def real_linears(name, quantization, tensor_ranks=1):
+    return {
+        LinearShape(
+            *layer.weight.shape,
+            fp8=is_fp8(layer.weight),
+            biased=layer.bias is not None,
+            decodes=layer.decodes,
+            activation=ACTIVATION_AFTER.get(path.rpartition(".")[2], ""),
+        )
+        for path, layer in real_modules(name, quantization, tensor_ranks)
+        if isinstance(layer, Linear)
+    }
+
+
+def _empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+class _EmptyCases(Cases):
+    new = staticmethod(_empty)
+
+
+def _fp8_samples(shape):
+    def quantised(rows):
+        return _empty(rows, shape.inputs, dtype=torch.float8_e4m3fn), _empty(rows, dtype=torch.float32)
+
+    weight, scales = quantised(shape.outputs)
+    bias = _empty(shape.outputs) if shape.biased else None
+    yield Sample("quantize", "", (_empty(32, shape.inputs),), {})
+    for rows in (32, 1000):
+        options = {"activation": shape.activation or None}
+        yield Sample("fp8_linear", "", (*quantised(rows), weight, scales, bias), options)
+    options = {"weight_scales": scales, "gated": shape.activation == "swiglu"}
+    yield Sample("fused_linear", "", (_empty(1, shape.inputs), weight, bias), options)
+
+
+def real_samples():
+    """For compiling: their tensors hold no values."""
+    for name in MODELS:
+        family = family_of(open_model(name, dummy=True))
+        step = family.step((64, 64), 0)
+        for case in family.kernel_cases(_EmptyCases(family.model, Context.on_host()), [step]):
+            if case.op != "fp8_linear":  # every FP8 layer follows
+                yield Sample(case.op, "", *case.arguments())
+        for shape in real_linears(name, "fp8-all"):
+            yield from _fp8_samples(shape) if shape.fp8 else ()
+
+        heads, kv_heads, dim = step.heads
+        sequences = Sequences.of([32], "cpu")
+        qkv = _empty(32, heads, dim), *_empty(2, 32, kv_heads, dim)
+        yield Sample("attention", "", (*qkv, sequences, sequences), {})
+        for _, norm in real_modules(name):
+            if isinstance(norm, GroupNorm):
+                channels = len(norm.weight)
+                yield Sample(
+                    "group_norm", "", (_empty(32, channels), *_empty(2, channels)), {"silu": norm.silu}
+                )
+            elif isinstance(norm, ChannelNorm):
+                channels = len(norm.gamma)
+                yield Sample("rms_norm", "", (_empty(32, channels), _empty(channels)), {"silu": norm.silu})
