@@ -59,6 +59,7 @@ class Engine:
 
         runner = start_runner(plan)
         self._model, self._dtype = plan.model, plan.dtype
+        self._max_workspace = runner.max_workspace
         self._scheduler = Scheduler(runner, Limits(plan.most_running, plan.most_queued, runner.spare_memory))
         self._close = weakref.finalize(self, self._scheduler.close)  # also runs at exit
         self.attention_backend: str = runner.attention_backend
@@ -86,9 +87,15 @@ class Engine:
     def _queue(
         self, request: "Request", on_progress: Callable[[Progress], object] | None = None
     ) -> Future[Result]:
-        memory = self._model.workspace(request, self._dtype).total
+        workspace = self._model.workspace(request, self._dtype)
+        if self._max_workspace is not None and workspace.minimum > self._max_workspace:
+            raise RequestError(
+                f"this request needs {workspace.minimum / 2**30:.2f} GiB of the device's memory beside the "
+                f"weights, and at most {max(self._max_workspace, 0) / 2**30:.2f} GiB is free or within "
+                "memory_limit_gib; ask for a smaller picture, fewer sources or no guidance"
+            )
         cost = cost_of(request, self._model.most_tokens(request))
-        return self._scheduler.submit(request, on_progress, cost, memory)
+        return self._scheduler.submit(request, on_progress, cost, workspace.total)
 
     def generate(
         self,

@@ -28,6 +28,13 @@ def enliven(module):
     return module
 
 
+def turn_into_editor(folder, kind):
+    Qwen2VLImageProcessorPil(max_pixels=3584**2).save_pretrained(folder / "processor")
+    index = json.loads((folder / "model_index.json").read_text())
+    index |= {"_class_name": kind, "processor": ["transformers", "Qwen2VLProcessor"]}
+    (folder / "model_index.json").write_text(json.dumps(index))
+
+
 def write_tiny_checkpoint(folder, kind="QwenImagePipeline", **denoiser_options):
     torch.manual_seed(0)
     tokenizer = byte_tokenizer(variant=VARIANTS[kind])
@@ -71,8 +78,5 @@ def write_tiny_checkpoint(folder, kind="QwenImagePipeline", **denoiser_options):
     tokenizer.backend_tokenizer.model.save(str(folder / "tokenizer"))
     (folder / "tokenizer/tokenizer.json").unlink()
     if VARIANTS[kind].edits:
-        Qwen2VLImageProcessorPil(max_pixels=3584**2).save_pretrained(folder / "processor")
-        index = json.loads((folder / "model_index.json").read_text())
-        index |= {"_class_name": kind, "processor": ["transformers", "Qwen2VLProcessor"]}
-        (folder / "model_index.json").write_text(json.dumps(index))
+        turn_into_editor(folder, kind)
     return folder

@@ -78,7 +78,7 @@ def run(plan: Plan, request: Request, report: Report) -> None:
     warnings.filterwarnings("ignore", ".*Profiler clears events")  # each has only one cycle
     # On this thread, and not the engine's, since the profiler sees a CPU's ops only there.
     with closing(LocalRunner(plan, platform.device)) as runner:
-        stages = [progress.stage for progress in runner.run(request)]
+        stages = [progress.stage for progress in runner.run(request) if progress is not None]
         with closing(runner.run(request)) as steps:
             for stage, run_of_steps in groupby(stages):
                 count = len(list(run_of_steps))

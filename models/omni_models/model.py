@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from omni_kernels.quantize import is_fp8
 from omni_platforms.collectives import Group
 
 from . import resolving
@@ -18,9 +19,21 @@ from .checkpoint.source import Checkpoint
 from .context import Context, Groups, Layout
 from .errors import EngineError, RequestError
 from .latents import Size
+from .memory.advice import advise
 from .memory.budget import Workspace, find_room
 from .memory.placement import Placement
 from .request import Pipeline, Request
+
+# Beside the finished ones: noise, velocities, their sums. In float32 each takes a byte for each pixel.
+LIVE_LATENTS = 16
+
+
+def _widening_size(components: Sequence[Component], context: Context) -> int:
+    """Where FP8 cannot be multiplied, each product first widens its weight to float32 and rounds that."""
+    if context.platform.has_fp8 and context.dtype == torch.bfloat16:
+        return 0
+    sizes = (x.numel() for component in components for x in component.module.parameters() if is_fp8(x))
+    return max(sizes, default=0) * (torch.float32.itemsize + context.dtype.itemsize)
 
 
 class Model(ABC):
@@ -83,23 +96,35 @@ class Model(ABC):
         size = weights_size(components, context)
         stacks = pipeline.stacks() if platform.has_own_memory else []
         least, _, movable = Placement.sizes(stacks)
-        self.require_room(size - movable + least, room, context.device)  # before any download
-        self.require_room(size - room, Context.on_host().platform.total_memory(), "the host")
+        self._check_room(size, size - movable + least, room, context)  # before any download
         for component in components:
             open_checked(self.checkpoint, component)
         check_peers()  # linking would wait for a rank that failed the checks above
         room -= context.groups.open_links(platform)
+        context.budget.step_overhead = _widening_size(components, context)
         usual = self.workspace(Request("", 0, **self.defaults), context.dtype)
         with context.budget.loading(stacks, room - size + movable, usual, platform, context.groups.everyone):
             load(self.checkpoint, components, context)
         return pipeline
 
-    def require_room(self, size: int, room: int, place: object) -> None:
+    def _check_room(self, size: int, resident: int, room: int, context: Context) -> None:
+        """`resident` of the weights' `size` bytes must be on the device, and the rest may be on the host."""
+        if context.budget.limit is not None and context.budget.limit < resident:
+            remedy = "raise memory_limit_gib"
+        elif context.platform.has_own_memory:
+            remedy = "use a larger device or several with tensor_parallel_size"
+        else:
+            remedy = "use a machine with more memory"
+        self.require_room(resident, room, context.device, advise(context.quantization, remedy))
+        host = Context.on_host().platform.total_memory()
+        advice = advise(context.quantization, "use a machine with more memory")
+        self.require_room(size - room, host, "the host", advice)
+
+    def require_room(self, size: int, room: int, place: object, advice: str) -> None:
         if size > room:
             raise EngineError(
                 f"{self.checkpoint.name} needs {size / 2**30:.4g} GiB on {place} for its weights, and at "
-                f"most {max(room, 0) / 2**30:.4g} GiB is free or within memory_limit_gib; use "
-                "quantization='fp8', a larger device, or several GPUs with tensor_parallel_size"
+                f"most {max(room, 0) / 2**30:.4g} GiB is free or within memory_limit_gib; {advice}"
             )
 
     def size_a_rank(self, layout: Layout, dtype: torch.dtype, quantization: str | None = None) -> int:
@@ -109,13 +134,16 @@ class Model(ABC):
         return weights_size(self.build(context)[1], context)
 
     def workspace(self, request: Request, dtype: torch.dtype) -> Workspace:
-        return Workspace(*(dtype.itemsize * count for count in self.workspace_elements(request)))
+        need = Workspace(*(dtype.itemsize * count for count in self.workspace_elements(request)))
+        latents = request.width * request.height * (request.num_images_per_prompt + LIVE_LATENTS)
+        return need._replace(kept=need.kept + latents)
 
     def check_weights(self) -> None:
         """Download the weights if need be, and check their names and shapes without reading them."""
         _, components = self.build(Context.on_host())
         for component in components:
             open_checked(self.checkpoint, component)
+        self.checkpoint.mark_complete()
 
     def layouts(self, most_ranks: int) -> list[Layout]:
         """Those that fit, fewest ranks first."""

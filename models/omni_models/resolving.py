@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from .model import Model
 
 LONGEST_SIDE = 4096
-MOST_PIXELS = 2048 * 2048
 SIDES = ("width", "height")
 
 
@@ -43,11 +42,6 @@ def fill_in(model: "Model", options: Mapping[str, Any]) -> tuple[Request, list[s
     request = Request(**chosen)
     if request.seed + request.num_images_per_prompt - 1 > LAST_SEED:
         raise RequestError(f"seed is too large: picture i uses seed + i, and the last seed is {LAST_SEED}")
-    if request.width * request.height > MOST_PIXELS:
-        raise RequestError(
-            f"width x height is {request.width}x{request.height}, "
-            f"past the limit of {MOST_PIXELS:,} pixels (2048x2048)"
-        )
     return request, notes + model.card.notes_on(request.prompt, (request.width, request.height))
 
 

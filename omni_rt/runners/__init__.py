@@ -20,11 +20,12 @@ class Runner(ABC):
     attention_backend: str
     placement: str  # of the weights that are not kept on the device
     spare_memory: int  # bytes beside all the weights, on the rank that has least
+    max_workspace: int | None  # bytes that one request can have, with all that can move on the host
     has_peers = False  # other schedulers, each with its own rank
 
     @abstractmethod
-    def run(self, request: "Request") -> Generator[Progress, None, Result]:
-        """Each `next` runs one step. Closing the generator abandons the request."""
+    def run(self, request: "Request") -> Generator[Progress | None, None, Result]:
+        """Each `next` runs one step, and gives None if that was reported before. Closing abandons it."""
 
     @abstractmethod
     def close(self) -> None: ...

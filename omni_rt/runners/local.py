@@ -1,6 +1,7 @@
 """One rank, in this process."""
 
 import gc
+import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -11,6 +12,7 @@ from PIL.Image import Image
 
 from omni_models.context import Context, Groups
 from omni_models.errors import CheckpointError, EngineError, RequestError, SharedError
+from omni_models.memory.advice import advise
 from omni_models.memory.budget import Budget, find_room
 from omni_models.request import Output, Request, Step
 from omni_platforms import platform_of
@@ -21,25 +23,32 @@ from ..results import Progress, Result
 from . import Broken, Runner
 from .clock import StageClock
 
+log = logging.getLogger("omni_rt")
+
+MAX_RETRIES = 2  # of a request that runs out of memory
+MIN_MARGIN = 2**31  # bytes that the last retry has beyond its estimate
+
 
 class LocalRunner(Runner):
     """With several ranks, torch.distributed must be up, and every rank must take the same steps."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        self._platform, self._groups = platform_of(device), Groups()
-        self._plan, self._budget, self._running = plan, Budget(), 0
+        self._device, self._platform, self._groups = device, platform_of(device), Groups()
+        quantization = plan.options.get("quantization")
+        self._plan, self._budget, self._running = plan, Budget(plan.memory_limit, quantization), 0
         with self._on_device():
             self.attention_backend = backend = plan.choose_attention(device)
             if plan.layout.ranks > 1:
                 join = partial(DistributedGroup, backend=choose_collective_backend(self._platform))
                 self._groups = Groups.connect(plan.layout, join)
-            quantization = plan.options.get("quantization")
             context = Context(self._platform, plan.dtype, backend, self._groups, quantization, self._budget)
             room = find_room(self._platform, plan.memory_limit, sharers=plan.devices.count(device))
             # A failure leaves the groups open: closing may wait for peers that have not yet heard of it.
             with torch.inference_mode(False):
                 self._pipeline = plan.model.load(context, room, self._check_peers)
         self.placement, self.spare_memory = self._budget.describe(), self._budget.spare
+        # A CPU's limit is not enforced, so there no request is too large.
+        self.max_workspace = self._budget.max_workspace if self._platform.has_own_memory else None
 
     def _check_peers(self) -> None:
         if self.any_rank(False):
@@ -58,20 +67,24 @@ class LocalRunner(Runner):
         except (RequestError, CheckpointError, EngineError):
             raise
         except torch.OutOfMemoryError as error:
-            self._budget.drop_caches()
-            raise EngineError(
-                f"{platform.device} ran out of memory; ask for a smaller picture or fewer sources, use "
-                "quantization='fp8', or set memory_limit_gib to what other programs leave free"
-            ) from error
+            remedies = ["ask for a smaller picture or fewer sources", "close other programs on the device"]
+            if limit is not None:
+                remedies.append("raise memory_limit_gib")
+            advice = advise(self._plan.options.get("quantization"), *remedies)
+            raise EngineError(f"{platform.device} ran out of memory; {advice}") from error
         except Exception as error:
             raise EngineError(f"{type(error).__name__}: {error}") from error
 
-    def run(self, request: Request) -> Generator[Progress, None, Result]:
+    def _can_retry(self, error: EngineError) -> bool:
+        """One rank of several cannot: the others are further on, and replay the graphs that it would drop."""
+        return isinstance(error.__cause__, torch.OutOfMemoryError) and self._groups.everyone.size == 1
+
+    def run(self, request: Request) -> Generator[Progress | None, None, Result]:
         if not self._running:
             self._platform.reset_peak_memory()
         self._running += 1
         try:
-            return (yield from self._run(request))
+            return (yield from self._run_with_retries(request))
         except EngineError as error:
             if self._groups.everyone.size > 1 and not isinstance(error, SharedError):
                 raise Broken(f"rank {self._groups.everyone.rank} failed: {error}") from error
@@ -79,17 +92,42 @@ class LocalRunner(Runner):
         finally:
             self._running -= 1
 
-    def _steps(self, request: Request) -> Generator[Step, None, Output]:
+    def _run_with_retries(self, request: Request) -> Generator[Progress | None, None, Result]:
+        """A request that runs out of memory starts again. Its steps repeat exactly, and are reported once."""
+        reported = retry = 0
+        while True:
+            try:
+                with closing(self._run(request, retry)) as attempt:
+                    for _ in range(reported):
+                        next(attempt)
+                        yield None
+                    while True:
+                        yield next(attempt)
+                        reported += 1
+            except StopIteration as finished:
+                return finished.value
+            except EngineError as error:
+                if retry == MAX_RETRIES or not self._can_retry(error):
+                    raise
+            # Outside the handler, whose traceback still holds the failed attempt's tensors.
+            log.warning("%s ran out of memory; making room, and starting the request again", self._device)
+            retry += 1
+
+    def _steps(self, request: Request, retry: int) -> Generator[Step, None, Output]:
         try:
             need = self._plan.model.workspace(request, self._plan.dtype)
         except RequestError:  # a file has changed since it was checked, which the pipeline will report
             need = self._plan.model.workspace(replace(request, lora=()), self._plan.dtype)
+        if retry:
+            # The first retry has the room of a fresh engine. If that is too little, the estimate was low.
+            margin = 0 if retry == 1 else max(need.total, MIN_MARGIN)
+            need = need._replace(kept=need.kept + self._budget.reclaim() + margin)
         self._budget.prepare(need)
         return (yield from self._pipeline.run(request))
 
-    def _run(self, request: Request) -> Generator[Progress, None, Result]:
+    def _run(self, request: Request, retry: int) -> Generator[Progress, None, Result]:
         clock = StageClock()
-        with closing(self._steps(request)) as steps:
+        with closing(self._steps(request, retry)) as steps:
             while True:
                 with self._on_device():
                     start = self._platform.fence()
@@ -116,7 +154,14 @@ class LocalRunner(Runner):
         )
 
     def _draw(self, preview: Callable[[], Image]) -> Image:
+        try:
+            with self._on_device():
+                return preview()
+        except EngineError as error:
+            if not self._can_retry(error):
+                raise
         with self._on_device():
+            self._budget.drop_caches()
             return preview()
 
     def close(self) -> None:

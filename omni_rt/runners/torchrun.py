@@ -105,7 +105,7 @@ class TorchrunRunner(LocalRunner):
         except RuntimeError as error:
             raise Broken(f"another rank is gone ({error})") from None
 
-    def run(self, request: Request) -> Generator[Progress, None, Result]:
+    def run(self, request: Request) -> Generator[Progress | None, None, Result]:
         unseeded = json.dumps(vars(request) | {"seed": 0}, sort_keys=True, default=_fingerprint).encode()
         digests, seeds = zip(*self._share(zlib.crc32(unseeded), request.seed), strict=True)
         if len(set(digests)) > 1:

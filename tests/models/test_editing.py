@@ -110,7 +110,7 @@ def test_a_mask_keeps_all_outside_it(tiny_editors, tiny_glm, family, tmp_path):
         ("-Edit-2511", {"image": [WIDE] * 5}, "1 to 4 pictures"),
         ("-Edit-2511", {"image": [WIDE], "mask_image": TALL}, "is 61x97, and must have .* 150x90"),
         ("-Edit-2511", {"image": [WIDE], "prompt": "<|image_pad|>"}, "keeps for pictures"),
-        ("-Edit-2511", {"image": [WIDE], "prompt": "7" * 1020}, "the limit is 1019"),
+        ("-Edit-2511", {"image": [WIDE], "prompt": "7" * 2049}, "the limit is 2048"),
     ],
 )
 def test_refusals(model, options, message):

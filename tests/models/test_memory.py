@@ -3,7 +3,6 @@ import shutil
 import warnings
 import weakref
 from contextlib import contextmanager
-from math import inf
 from types import SimpleNamespace
 
 import pytest
@@ -15,10 +14,9 @@ from torch import nn
 import omni_rt
 from lora_files import random_lora, write_lora
 from omni_bench.peer import level_differences
-from omni_models.autoencoder import Autoencoder
 from omni_models.checkpoint.loading import weights_size
 from omni_models.context import Context
-from omni_models.latents import draw_noise, to_patches
+from omni_models.layers.stream import LIVE_WIDTHS
 from omni_models.memory.budget import Budget, Workspace
 from omni_models.memory.pager import Pager
 from omni_models.memory.placement import Placement, Stack
@@ -28,7 +26,7 @@ from omni_platforms import platform_of
 from omni_platforms.ascend import Ascend
 from omni_platforms.collectives import Group
 from omni_platforms.cpu import Cpu
-from pictures import assert_same_picture, scene
+from soak import Requests, soak
 from tiny_checkpoint import SMALL
 
 GIB = 2**30
@@ -203,17 +201,6 @@ def test_it_says_what_it_chose_and_refuses_what_cannot_run(tiny, cpu_as_card):
         )
 
 
-@torch.inference_mode()
-def both_ways(model, work, room):
-    """Whole, and then within `room`."""
-    context = Context.on_host()
-    autoencoder = open_model(str(model)).load(context).autoencoder
-    results = []
-    for context.budget.room_for_maps in (inf, room):
-        results.append(work(autoencoder))
-    return results
-
-
 def test_ordinary_prompts_need_what_an_empty_one_does():
     """Or under a limit each would move the weights."""
     model = open_model("Qwen/Qwen-Image", dummy=True)
@@ -221,23 +208,65 @@ def test_ordinary_prompts_need_what_an_empty_one_does():
     assert len({model.workspace(request, torch.bfloat16) for request in requests}) == 1
 
 
-def test_without_group_norms_tiles_are_exact(tiny_editors):
-    def work(autoencoder: Autoencoder):
-        picture = autoencoder.decode(to_patches(draw_noise(0, 16, (26, 41))), (26, 41))
-        return picture, autoencoder.encode(scene(416, 656), (416, 656))
+@pytest.mark.parametrize(
+    ("name", "options", "more", "rows"),
+    [
+        ("Qwen/Qwen-Image", {}, {"negative_prompt": "7" * 500}, 256),
+        ("Qwen/Qwen-Image", {}, {"prompt": "龍" * 200}, 512),  # three tokens each
+        ("zai-org/GLM-Image", {}, {"prompt": f"'{'龍' * 200}'"}, 512),
+        (
+            "ByteDance-Seed/BAGEL-7B-MoT",
+            {"extra_args": {"think": True}},
+            {"extra_args": {"think": True, "cfg_img_scale": 2}},
+            4096,
+        ),
+    ],
+    ids=["negative prompt", "many tokens a letter", "glyphs", "third branch"],
+)
+def test_an_estimate_counts_every_row(name, options, more, rows):
+    model = open_model(name, dummy=True)
+    requests = [model.resolve({"prompt": "a"} | options | extra)[0] for extra in ({}, more)]
+    without, with_rows = (model.workspace_elements(request).step for request in requests)
+    assert with_rows - without >= rows * 3072 * LIVE_WIDTHS
 
-    (whole, latents), (tiled, tiled_latents) = both_ways(tiny_editors["2511"], work, 0)
-    assert_same_picture(tiled, whole)
-    torch.testing.assert_close(tiled_latents, latents, atol=1e-4, rtol=0)
+
+@pytest.mark.parametrize("name", ["Qwen/Qwen-Image", "zai-org/GLM-Image"])
+@pytest.mark.parametrize("size", [(2560, 1664), (4096, 4096)])
+def test_a_picture_may_be_as_large_as_its_sides_allow(name, size):
+    request, _ = open_model(name, dummy=True).resolve({"prompt": "a", "width": size[0], "height": size[1]})
+    assert (request.width, request.height) == size
 
 
-def test_with_group_norms_tiles_leave_no_seam(tiny_glm):
-    """Latents that repeat must give a picture that does, wherever the tiles meet."""
-    latents = to_patches(draw_noise(0, 16, (26, 1))).view(26, 1, -1).repeat(1, 41, 1).flatten(0, 1)
-    whole, tiled = both_ways(tiny_glm, lambda autoencoder: autoencoder.decode(latents, (26, 41)), 0)
-    inner = [tiled.crop((left, 0, left + 480, 416)) for left in (80, 96)]
-    assert_same_picture(*inner)
-    assert 0 < level_differences(tiled, whole).mean() < 3
+def test_widening_fp8_weights_is_counted(tiny, monkeypatch):
+    overheads = []
+    for has_fp8 in (True, False):
+        monkeypatch.setattr(Cpu, "has_fp8", has_fp8)
+        with omni_rt.Engine(tiny, device="cpu", dtype="bfloat16", quantization="fp8") as engine:
+            overheads.append(engine._scheduler._runner._budget.step_overhead)
+    assert overheads == [0, 256 * 64 * (4 + 2)]
+
+
+@pytest.mark.filterwarnings("ignore:to fit in memory")
+def test_a_request_that_cannot_fit_is_refused_before_any_work(tiny, cpu_as_card):
+    with omni_rt.Engine(tiny, device="cpu", memory_limit_gib=0.25) as engine:
+        with pytest.raises(omni_rt.RequestError, match=r"needs \d\.\d+ GiB .* at most 0\.2\d GiB is free"):
+            engine.submit("x", width=4096, height=4096)
+        assert engine.generate("x", **SMALL).images
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_advice_fits_the_case(tiny, quantization):
+    with pytest.raises(omni_rt.EngineError, match="raise memory_limit_gib") as refusal:
+        omni_rt.Engine(tiny, device="cpu", quantization=quantization, memory_limit_gib=1e-4)
+    assert ("fp8" in str(refusal.value)) == (quantization is None)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_soak_on_a_tiny_card(family, cpu_as_card):
+    with omni_rt.Engine(family[0], device="cpu", quantization="fp8", memory_limit_gib=0.2) as engine:
+        outcomes, _ = soak(engine, Requests(engine._model, max_prompt_tokens=300, longest_side=400), 12)
+    assert outcomes["finished"] > 6
 
 
 @pytest.mark.gpu

@@ -39,6 +39,18 @@ def test_recordings_are_keyed_by_shape_and_bounded():
     assert platform.recorded == MOST_RECORDINGS + 2
 
 
+@pytest.mark.parametrize(
+    ("crowded", "large", "recorded"), [(True, True, 4), (True, False, 2), (False, True, 2)]
+)
+def test_on_a_crowded_device_a_large_graph_replaces_the_older_ones(crowded, large, recorded):
+    context = Context(platform := RecordingCpu(), torch.float32, "triton")
+    context.budget.is_crowded = crowded
+    negate = Replayed(torch.neg, context, large=large)
+    for size in (1, 1, 2, 2, 1, 2):
+        assert negate(torch.ones(size)).tolist() == size * [-1]
+    assert platform.recorded == recorded
+
+
 def test_a_keyword_tensor_is_used_where_it_lies():
     platform = RecordingCpu()
     store = Replayed(lambda x, into: into.copy_(x), Context(platform, torch.float32, "triton"))
@@ -66,7 +78,7 @@ def record_on_the_cpu(monkeypatch, denoiser=True):
     monkeypatch.setattr("omni_rt.runners.local.platform_of", lambda device: platform)
     monkeypatch.setattr(BACKENDS["sdpa"], "RECORDABLE", True)
     if not denoiser:
-        monkeypatch.setattr("omni_models.qwen_image.pipeline.Replayed", lambda function, *_: function)
+        monkeypatch.setattr("omni_models.qwen_image.pipeline.Replayed", lambda function, *_, **__: function)
     return platform
 
 
@@ -79,6 +91,27 @@ def test_prompts_in_one_bucket_share_a_recording(tiny, engine, monkeypatch):
         assert platform.recorded == 2  # the prompt encoder and the denoiser
         replaying.generate("7" * 22, **SMALL)
         assert platform.recorded == 3
+
+
+def test_a_graph_that_does_not_fit_is_done_without_and_tried_again(tiny, engine, monkeypatch):
+    expected = engine.generate("x", **SMALL).images
+    platform, recorder, failures = record_on_the_cpu(monkeypatch), RecordingCpu.recorder, []
+
+    def recorder_short_of_memory(self):
+        def record(work):
+            if len(failures) < 2:
+                failures.append(work)
+                raise torch.OutOfMemoryError
+            return recorder(self)(work)
+
+        return record
+
+    monkeypatch.setattr(RecordingCpu, "recorder", recorder_short_of_memory)
+    with omni_rt.Engine(tiny, device="cpu") as short:
+        assert short.generate("x", **SMALL).images == expected
+        assert platform.recorded == 0
+        assert short.generate("x", **SMALL).images == expected
+        assert platform.recorded == 2
 
 
 def test_the_prompt_encoder_replays_all_but_long_prompts(tiny, monkeypatch):

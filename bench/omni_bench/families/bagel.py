@@ -32,7 +32,9 @@ def plain_torch(context: Context) -> Iterator[Context]:
 
 
 class BagelFamily(Family):
-    denoiser_files = "ema.safetensors"
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.denoiser_files = model.contents.transformer_file
 
     def step(self, size: Size, sources: int) -> GuidedStep:
         config, seen = self.model.language_config, sizes.FOR_AUTOENCODER.size(size)

@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 
 
 class Family(ABC):
-    denoiser_files: ClassVar[str] = "transformer"
+    denoiser_files = "transformer"
 
     def __init__(self, model: Any) -> None:
         self.model, self.checkpoint = model, model.checkpoint

@@ -24,7 +24,7 @@ from .config import FluxAutoencoderConfig, LlmConfig, VitConfig
 from .contents import Contents
 from .guidance import EDIT_ARGS, PictureArgs, TextArgs
 from .pipeline import BagelPipeline
-from .tokenizer import BagelTokenizer
+from .tokenizer import THINKING, BagelTokenizer
 from .transformer import Transformer
 
 MOST_PROMPT_TOKENS = 8192
@@ -112,13 +112,25 @@ class Bagel(Model):
         if request.output == "image":
             fit = fit.within(self.longest_side)
         seen = [prod(fit.size(source.size)) for source in request.image]
-        text = round_up(len(self.tokenizer.encode(request.prompt)) + 1, LONGEST_BUCKET)
+        thinks = request.extra_args.get("think", False)
+        written = request.max_tokens or 0
+        text = len(self.tokenizer.encode(request.prompt + THINKING[request.output] * thinks))
+        text = round_up(text + 1, LONGEST_BUCKET)
         sources = [area // sizes.FOR_VISION.stride**2 for area in seen]
-        branches = 1 if request.guidance_scale <= 1 else 2 + bool(seen)
-        rows = max(branches * pixels // self.side_multiple**2, text, *sources)
-        slots = 2 * (text + sum(sources)) + (request.max_tokens or 0)
-        maps = FluxAutoencoderConfig().map_elements(max([pixels, *seen]))
-        return Workspace(language.pass_elements(rows), language.cache_elements(slots), *maps)
+        slots = 2 * (text + sum(sources)) + written
+
+        branches = 1 if request.guidance_scale <= 1 else 2
+        # Without a source or a thought, the branch that lacks them is the first one over again.
+        if branches == 2 and request.extra_args.get("cfg_img_scale", 1) > 1 and (seen or thinks):
+            branches = 3
+        thought = written if request.output == "image" else 0  # read back in one pass
+        rows = max(branches * pixels // self.side_multiple**2, text, thought, *sources)
+        prefixes = branches * language.cache_elements(slots) // language.layers  # one layer's, copied
+        return Workspace(
+            language.pass_elements(rows) + prefixes,
+            language.cache_elements(slots) + language.graph_elements,
+            *FluxAutoencoderConfig().map_elements(max([pixels, *seen])),
+        )
 
     def build(self, context: Context) -> tuple[BagelPipeline, list[Component]]:
         contents = self.contents

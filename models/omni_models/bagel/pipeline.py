@@ -55,7 +55,7 @@ class BagelPipeline:
 
     def __post_init__(self) -> None:
         self.decoder = TokenDecoder(self.transformer.language, choices=self.tokenizer.tokens)
-        self.predict = Replayed(self.transformer, self.context, [STACKS[0], GENERATION])
+        self.predict = Replayed(self.transformer, self.context, [STACKS[0], GENERATION], large=True)
 
     def stacks(self) -> list[Stack]:
         """A step reads both experts, so they share a stage."""

@@ -136,7 +136,8 @@ class FolderCheckpoint(Checkpoint):
     def __init__(self, name: str, folder: Path) -> None:
         if not folder.is_dir():
             raise CheckpointError(f"{folder} is a file; a model is a folder")
-        self.name, self.folder = name, folder
+        # Resolved, so that a later chdir or a retargeted link cannot mix two models.
+        self.name, self.folder = name, folder.resolve()
 
     def has(self, path: str) -> bool:
         return (self.folder / path).is_file()

@@ -27,7 +27,7 @@ from .denoiser import Denoiser
 from .glyphs import GlyphEncoder, quoted_spans
 from .pipeline import GlmImagePipeline
 from .prior import MOST_SLOTS, Prior
-from .processor import CODE_PIXELS, MOST_TOKENS, Processor
+from .processor import CODE_PIXELS, Processor
 
 PRIOR_CONFIG = "vision_language_encoder/config.json"
 SAMPLING_CONFIG = "vision_language_encoder/generation_config.json"
@@ -81,16 +81,19 @@ class GlmImage(Model):
         config, language, pixels = self.denoiser_config, self.language_config, request.width * request.height
         seen = [prod(self.process.source_size(source.size, pixels)) for source in request.image]
         patch = self.autoencoder_config.patch_pixels**2
-        text = min(round_up(len(request.prompt) + 1, LONGEST_BUCKET), MOST_TOKENS)
-        rows = (1 + (request.guidance_scale > 1)) * max([pixels, *seen]) // patch + text
+        text = round_up(len(self.process.encode(request.prompt)) + 1, LONGEST_BUCKET)
+        glyphs = round_up(sum(map(len, quoted_spans(request.prompt))) + 1, LONGEST_BUCKET)
+        rows = (1 + (request.guidance_scale > 1)) * max([pixels, *seen]) // patch + glyphs
         read = text + sum(seen) // CODE_PIXELS**2
         length = read + self.most_tokens(request)
         slots = min(request.num_images_per_prompt * length, max(MOST_SLOTS, length))
         sources = 2 * config.num_layers * config.width * sum(seen) // patch
+        prefix = sources // config.num_layers  # each layer copies its share beside its own keys and values
         return Workspace(
-            rows * config.width * LIVE_WIDTHS + language.pass_elements(read),
+            rows * config.width * LIVE_WIDTHS + prefix + language.pass_elements(read),
             config.modulation_elements(request.num_inference_steps)
             + language.cache_elements(slots)
+            + language.graph_elements
             + sources,
             *self.autoencoder_config.map_elements(max([pixels, *seen])),
         )

@@ -47,7 +47,7 @@ class GlmImagePipeline:
     context: Context
 
     def __post_init__(self) -> None:
-        self.predict = Replayed(self.denoiser, self.context, [DENOISER])
+        self.predict = Replayed(self.denoiser, self.context, [DENOISER], large=True)
 
     def stacks(self) -> list[Stack]:
         blocks = self.denoiser.blocks

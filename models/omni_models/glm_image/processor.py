@@ -70,8 +70,11 @@ class Processor:
                 stacklevel=2,
             )
 
+    def encode(self, prompt: str) -> list[int]:
+        return self._processor.tokenizer.encode(prompt, add_special_tokens=False)
+
     def check(self, prompt: str) -> None:
-        ids = self._processor.tokenizer.encode(prompt, add_special_tokens=False)
+        ids = self.encode(prompt)
         check_length("prompt", len(ids), MOST_TOKENS)
         for token in self._reserved.keys() & ids:
             raise RequestError(f"prompt holds {self._reserved[token]}, which the model keeps for pictures")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -29,7 +30,8 @@ class Replayed:
     Positional inputs are copied in and the result is copied out, so no call leaves state behind for
     another. Keyword inputs are too large for that: they are used, and may be written, where they lie.
     `stacks` names those that it reads; while one is streamed, the copies set the pace and nothing is
-    recorded. `recordable` defaults to whether the attention backend is.
+    recorded. `recordable` defaults to whether the attention backend is. A `large` function's graph holds
+    a whole denoising step's memory, so where the device is crowded it keeps only its latest.
     """
 
     def __init__(
@@ -38,8 +40,10 @@ class Replayed:
         context: Context,
         stacks: Sequence[str] = (),
         recordable: bool | None = None,
+        large: bool = False,
     ) -> None:
-        self._function, self._stacks = function, stacks
+        self._function, self._stacks, self._large = function, stacks, large
+        self._is_only_rank = context.groups.everyone.size == 1
         self._platform, self._budget = context.platform, context.budget
         if recordable is None:
             recordable = BACKENDS[context.attention_backend].RECORDABLE
@@ -75,6 +79,8 @@ class Replayed:
             recording.replay()
             return recording.output.clone()
 
+        if self._large and self._budget.is_crowded:
+            self._forget()
         # The plain call compiles whatever is new, and keeps the device busy while the host records.
         inputs = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
         call = partial(self._function, *tree_unflatten(inputs, structure), **in_place)
@@ -82,9 +88,13 @@ class Replayed:
         self._budget.before_recording()
         try:
             self._recordings[key] = _Recording(inputs, *self._record(call))
-        except BaseException:
+        except BaseException as error:
             self._forget()  # a failed recording can leave the shared pool unusable
-            raise
+            if not (isinstance(error, torch.OutOfMemoryError) and self._is_only_rank):
+                raise
+            # The graph would only have saved time, so this request goes on with plain calls.
+            self._record = None
+            self._budget.after_failed_recording()
         if len(self._recordings) > MOST_RECORDINGS:
             self._recordings.popitem(last=False)
         return result

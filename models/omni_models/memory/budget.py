@@ -12,6 +12,7 @@ from omni_platforms import Platform, platform_of
 from omni_platforms.collectives import Group
 
 from ..errors import EngineError
+from .advice import advise
 from .pager import Pager
 from .placement import Placement, Stack
 
@@ -40,6 +41,11 @@ class Workspace(NamedTuple):
     def total(self) -> int:
         return self.held + self.passing
 
+    @property
+    def minimum(self) -> int:
+        """With no graph, and the autoencoder in its smallest tiles."""
+        return self.kept + max(self.step, self.tiled_maps)
+
 
 def find_room(platform: Platform, limit: int | None, sharers: int = 1) -> int:
     """Bytes for one of `sharers` ranks. A limit counts all that the process has reserved on the device."""
@@ -50,11 +56,17 @@ def find_room(platform: Platform, limit: int | None, sharers: int = 1) -> int:
 class Budget:
     """Until `loading`, it is without bounds."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int | None = None, quantization: str | None = None) -> None:
+        """The arguments are the user's, and decide what a refusal advises."""
+        self.limit, self._quantization = limit, quantization
         self.room_for_maps: float = inf
         self.spare = 0  # beside all the weights; negative where they do not fit
+        self.max_workspace = 0  # beside the fewest weights that run
+        self.step_overhead = 0  # added to every request's `Workspace.step`
+        self.is_crowded = False  # whether a step's new graph must take the place of the older ones
         self.placement: Placement | None = None
         self._need, self._recorded, self._ceiling = Workspace(), False, inf
+        self._recording_failed = False
         self._droppers: list[WeakMethod[Callable[[], None]]] = []
 
     @contextmanager
@@ -65,19 +77,29 @@ class Budget:
         # Ranks must agree on what is streamed, as that decides what they record.
         own = torch.tensor([-room, *Placement.sizes(stacks)], device=platform.device)
         lack, self._least, self._unstreamed, self._whole = everyone.gather(own).amax(0).tolist()
-        self._stacks, self._room, self._usual, self._platform = stacks, -lack, usual, platform
+        self._stacks, self._room, self._platform = stacks, -lack, platform
         self._everyone, self._pager, self.spare = everyone, Pager(stacks, platform), self._room - self._whole
-        with self._moving(self._divide(usual)[0]) as placement:
+        self._usual = self._with_overhead(usual)
+        self.max_workspace = self._room - self._least - self.step_overhead
+        with self._moving(self._divide(self._usual)[0]) as placement:
             yield
-        self._ceiling = platform.reserved_memory() + self._room - placement.size
+        self._ceiling = min(platform.reserved_memory() + self._room - placement.size, self.limit or inf)
+
+    def _with_overhead(self, need: Workspace) -> Workspace:
+        return need._replace(step=need.step + self.step_overhead)
 
     @contextmanager
     def _moving(self, for_weights: int) -> Iterator[Placement]:
         placement, free = Placement(self._stacks, for_weights), platform_of(torch.device("cpu")).free_memory()
         if (more := placement.on_host - (self.placement.on_host if self.placement else 0)) > free:
+            remedies = ["free some of the host's memory"]
+            if self.placement is not None:
+                remedies.append("ask for a smaller picture")
+            if self.limit is not None:
+                remedies.append("raise memory_limit_gib")
             raise EngineError(
                 f"{more / 2**30:.1f} GiB more of the weights would have to wait on the host, which has "
-                f"{free / 2**30:.1f} GiB free; use quantization='fp8' or a higher memory_limit_gib"
+                f"{free / 2**30:.1f} GiB free; {advise(self._quantization, *remedies)}"
             )
         self._for_weights: float = inf  # so that the next request tries again if this fails
         self.placement = placement
@@ -97,6 +119,7 @@ class Budget:
 
     def prepare(self, need: Workspace) -> None:
         """Before a request. One that does not fit in `spare` must run alone."""
+        need = self._with_overhead(need)
         for_weights, maps = self._divide(need)
         self.room_for_maps = inf if maps == need.maps else maps
         for_weights = min(for_weights, self._divide(self._usual)[0])
@@ -105,18 +128,42 @@ class Budget:
             with self._moving(for_weights):
                 pass
 
-        # Graphs of many shapes leave their memory in pieces. Then all the ranks start again together.
-        before, self._need = self._need, need._replace(maps=maps)
-        changed, self._recorded = self._recorded or self._need != before, False
-        short = changed and not self._find(self._need.passing + max(need.kept - before.kept, 0))
-        if self._everyone.any(short, self._platform.device):
+        self._check_caches(need._replace(maps=maps))
+
+    def _check_caches(self, need: Workspace) -> None:
+        """Graphs of many shapes leave their memory in pieces. Then all the ranks start again together."""
+        before, self._need = self._need, need
+        is_short = self._recording_failed
+        if self._recorded or need != before:
+            growth = max(need.step - before.step, 0) + max(need.kept - before.kept, 0)
+            is_short = is_short or not self._find(need.passing + growth)
+            self.is_crowded = not self._find(need.total + need.step)  # a request may record two graphs
+        self._recorded = self._recording_failed = False
+        flags = torch.tensor([is_short, self.is_crowded], dtype=torch.int32)
+        if self._everyone.size > 1:
+            flags = self._everyone.gather(flags.to(self._platform.device)).amax(0)
+        is_short, self.is_crowded = map(bool, flags.tolist())
+        if is_short:
             self.drop_caches()
+
+    def reclaim(self) -> int:
+        """After running out: free all that can be made again, and return the bytes that are still missing.
+
+        Other requests or other programs hold those, or they lie in pieces.
+        """
+        assert self.placement is not None
+        self.drop_caches()
+        return max(self._room - self.placement.size - find_room(self._platform, self.limit), 0)
 
     def before_recording(self) -> None:
         """While a graph is recorded, the allocator cannot give back what it has cached."""
         self._recorded = True
         if self.placement is not None:
             self._find(self._need.step)
+
+    def after_failed_recording(self) -> None:
+        """The next request starts without the caches, and so may find room for its graphs."""
+        self._recording_failed = True
 
     def before_caching(self, size: int) -> None:
         """Before adding to a cache that may grow to `size`. Without room for that, it holds one entry."""

@@ -74,6 +74,11 @@ class Pager:
             list(pinners.map(leave, (x for x in self._all() if x.place or not x.has_own_memory)))
         self._platform.release_memory()
 
+        # One block a layer: the allocator would round up each matrix, and let layers share a segment.
+        for layer in self._all():
+            if layer.modules[0].weight.is_meta:
+                layer.point_at(torch.empty(layer.size, dtype=torch.uint8, device=self._platform.device))
+
     def _all(self) -> Iterable[_Layer]:
         return (layer for layers in self._layers.values() for layer in layers)
 

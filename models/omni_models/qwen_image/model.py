@@ -28,7 +28,7 @@ from .autoencoder import QwenAutoencoderConfig
 from .config import DenoiserConfig
 from .denoiser import Denoiser
 from .pipeline import QwenImagePipeline
-from .prompt_encoder import PromptEncoder, graph_elements
+from .prompt_encoder import PromptEncoder, graph_elements, pass_elements
 from .template import VARIANTS
 from .tokenizer import SOURCE_PIXELS, PromptTokenizer, scaled_to
 
@@ -89,6 +89,15 @@ class QwenImage(Model):
         self.tokenize.check(negative, "negative_prompt")
         return replace(request, negative_prompt=negative)
 
+    def notes_on(self, request: Request) -> list[str]:
+        file = self.checkpoint.file if isinstance(self.checkpoint, WithDenoiser) else None
+        if not (request.lora and file is not None and file.has_unscaled_fp8):
+            return []
+        return [
+            f"{file.path.name} holds FP8 weights without scales, and with a LoRA their "
+            "rounding can show as a grid in the picture; use a bfloat16 or a scaled FP8 file"
+        ]
+
     @cached_property
     def adaptable_shapes(self) -> dict[str, Shape]:
         with torch.device("meta"):
@@ -108,12 +117,17 @@ class QwenImage(Model):
         pixels, sources = request.width * request.height, len(request.image)
         patches = (pixels + sources * SOURCE_PIXELS) // autoencoder.patch_pixels**2
         cells = sources * self.variant.seen_pixels // CELL_PIXELS
-        text = min(len(request.prompt), self.variant.most_tokens) + cells
-        rows = (1 + (request.guidance_scale > 1)) * (patches + round_up(text + 1, LONGEST_BUCKET))
+        prompts = [request.prompt]
+        if request.guidance_scale > 1:
+            prompts.append(request.negative_prompt or "")
+        tokens = [round_up(self.tokenize.count(prompt) + cells + 1, LONGEST_BUCKET) for prompt in prompts]
+        rows = len(prompts) * patches + sum(tokens)
+        encoding = pass_elements(self.encoder_config, len(prompts), self.variant.opening_tokens + max(tokens))
+        step = max(rows * config.width * LIVE_WIDTHS, encoding)
         kept = config.modulation_elements(request.num_inference_steps) + self._lora_elements(request)
         kept += graph_elements(self.encoder_config)
         maps = autoencoder.map_elements(max(pixels, SOURCE_PIXELS if sources else 0))
-        return Workspace(rows * config.width * LIVE_WIDTHS, kept, *maps)
+        return Workspace(step, kept, *maps)
 
     def use_denoiser(self, file: SingleFile) -> None:
         if file.has_zero_time_marker and not self.denoiser_config.zero_cond_t:

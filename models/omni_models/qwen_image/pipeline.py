@@ -50,7 +50,7 @@ class QwenImagePipeline:
     context: Context
 
     def __post_init__(self) -> None:
-        self.predict = Replayed(self._adapted, self.context, [DENOISER])
+        self.predict = Replayed(self._adapted, self.context, [DENOISER], large=True)
 
     def _adapted(self, adapter: Adapter, *arguments: object) -> Tensor:
         with adapter.applied():

@@ -22,9 +22,15 @@ MOST_REPLAYED = 512  # tokens; with more, a graph keeps more memory and gains le
 LIVE_MLP_WIDTHS = 4
 
 
+def pass_elements(config: Qwen2_5_VLConfig, prompts: int, tokens: int) -> int:
+    """Held at once while it reads `prompts`, each padded to the longest's `tokens`."""
+    rows = prompts * round_up(tokens, TOKEN_BUCKET)
+    return rows * LIVE_MLP_WIDTHS * config.text_config.intermediate_size
+
+
 def graph_elements(config: Qwen2_5_VLConfig) -> int:
     """What the largest graph keeps. Every request counts it, or a longer prompt would move the weights."""
-    return 2 * MOST_REPLAYED * LIVE_MLP_WIDTHS * config.text_config.intermediate_size
+    return pass_elements(config, 2, MOST_REPLAYED)
 
 
 def _with_real_rotary(model: Any, context: Context) -> Any:

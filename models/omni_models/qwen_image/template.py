@@ -27,7 +27,6 @@ PICTURE_START, PICTURE_CELL, PICTURE_END = "<|vision_start|>", "<|image_pad|>", 
 class Variant:
     instruction: str
     opening_tokens: int  # the encoder reads these, the denoiser does not
-    most_tokens: int  # of text that the denoiser sees, the closing among them
     steps: int = 50
     source_counts: range = range(1)
     source_label: str = ""
@@ -42,8 +41,8 @@ class Variant:
         return self.source_counts[-1] > 0
 
 
-GENERATE = Variant(GENERATING, opening_tokens=34, most_tokens=512)
-EDIT = Variant(EDITING, opening_tokens=64, most_tokens=1024, source_counts=range(1, 2), seen_pixels=1024**2)
+GENERATE = Variant(GENERATING, opening_tokens=34)
+EDIT = Variant(EDITING, opening_tokens=64, source_counts=range(1, 2), seen_pixels=1024**2)
 EDIT_PLUS = replace(
     EDIT, steps=40, source_counts=range(1, 5), source_label="Picture {}: ", seen_pixels=384**2
 )

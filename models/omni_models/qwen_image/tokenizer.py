@@ -18,6 +18,7 @@ from ..validation import check_length
 from .template import CLOSING, PICTURE_CELL, PICTURE_END, PICTURE_START, Variant, byte_tokenizer
 
 SOURCE_PIXELS = 1024**2  # the area at which the denoiser sees a source, whatever the result's
+MAX_PROMPT_TOKENS = 2048
 
 
 class Seen(NamedTuple):
@@ -70,10 +71,12 @@ class PromptTokenizer:
             if len(self._tokenizer.encode(PICTURE_CELL)) != 1:
                 raise CheckpointError(f"{checkpoint.name}: its tokenizer has no {PICTURE_CELL}")
 
+    def count(self, text: str) -> int:
+        """Its own tokens, without the template's."""
+        return len(self._tokenizer.encode(text))
+
     def check(self, text: str, option: str) -> None:
-        closing = len(self._tokenizer.encode(CLOSING))
-        length = len(self(text)) - self.variant.opening_tokens - closing
-        check_length(option, length, self.variant.most_tokens - closing)
+        check_length(option, self.count(text), MAX_PROMPT_TOKENS)
         if self.variant.edits and PICTURE_CELL in text:
             raise RequestError(f"{option} holds {PICTURE_CELL}, which the model keeps for pictures")
 

@@ -62,6 +62,11 @@ class LanguageConfig:
         """Held at once while a layer reads `rows`."""
         return rows * (3 * self.mlp_width + 12 * self.width)
 
+    @property
+    def graph_elements(self) -> int:
+        """What the graphs that read a short prompt keep."""
+        return self.pass_elements(MOST_REPLAYED_ROWS)
+
     def fits(self, ranks: int) -> bool:
         """Ranks that outnumber the key heads share them."""
         split = (self.vocabulary, self.outputs, self.mlp_width, self.heads)
