@@ -26,6 +26,8 @@ GPUS = {
     "sm_100": Gpu(Cuda, 100, 227, "tcgen05.mma"),
     "gfx942": Gpu(Rocm, "gfx942", 64, "v_mfma"),
     "gfx950": Gpu(Rocm, "gfx950", 160, "v_mfma"),
+    "gfx1100": Gpu(Rocm, "gfx1100", 64, "v_wmma"),
+    "gfx1201": Gpu(Rocm, "gfx1201", 64, "v_wmma"),
 }
 
 

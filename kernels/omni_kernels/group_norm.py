@@ -12,6 +12,7 @@ from ._launch import jit, next_power_of_2, on_device_of, runs_triton, tl
 
 ELEMENTS_PER_TILE = 4096
 TILES_PER_CHUNK = 16
+MERGE_BLOCK = 1024  # with 4096, Triton 3.8's compiler crashes for Radeon targets
 
 
 def reference(
@@ -156,7 +157,7 @@ def group_norm(
             *(*by_chunk, *by_group, rows, chunks),
             MEMBERS=members,
             CHUNK_ROWS=chunk_rows,
-            BLOCK=ELEMENTS_PER_TILE,
+            BLOCK=MERGE_BLOCK,
         )
         _group_norm_kernel[(-(-rows // tile_rows),)](
             *(x, *by_group, weight.contiguous(), bias.contiguous(), out, rows, eps),

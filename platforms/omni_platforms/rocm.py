@@ -44,6 +44,8 @@ class Rocm(Gpu):
     def attention_tiles(self, head_dim: int, dtype: torch.dtype) -> Tiles:
         if dtype == torch.float32 or head_dim > 128:
             return Tiles(rows=32, columns=32, warps=4, stages=1)
+        if self.lanes == 32:  # on a Radeon, a tile of 64 queries spills registers
+            return Tiles(rows=32, columns=32, warps=8, stages=1)
         # MI350 has 160 KiB of LDS, and the others 64. With larger tiles, registers spill.
         return Tiles(rows=64, columns=32, warps=4, stages=2 if self._architecture == MI350 else 1)
 
