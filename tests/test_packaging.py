@@ -6,10 +6,12 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
 import typer
+from packaging.requirements import Requirement
 from PIL import Image
 
 import omni_kernels
@@ -37,6 +39,21 @@ def test_the_wheel_draws_outside_the_checkout(tmp_path):
     with Image.open(tmp_path / "out.png") as picture:
         assert picture.getpixel((128, 128)) == pytest.approx((220, 40, 40), abs=20)
         assert picture.getpixel((20, 20)) == pytest.approx((40, 80, 215), abs=20)
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "installed"),
+    [
+        ("linux", "x86_64", True),
+        ("linux", "aarch64", True),
+        ("linux", "ppc64le", False),
+        ("win32", "AMD64", False),
+    ],
+)
+def test_a_plain_install_has_flash_attention_where_that_has_a_wheel(system, machine, installed):
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (flash,) = (each for each in map(Requirement, dependencies) if each.name == "fa3-fwd")
+    assert flash.marker.evaluate({"sys_platform": system, "platform_machine": machine}) == installed
 
 
 def test_no_outer_folder_is_a_package():
