@@ -20,9 +20,30 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-gpu: $(VENV)/.dev $(VENV)/.flash
+test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
 	$(BIN)/pytest -q -m gpu
+
+# The product at its real sizes, from files on disk. Needs an 80 GB GPU, 64 GiB of free memory, and 55 GiB
+# in FULL_SIZE_DIR. Each part takes under eight minutes; the Qwen-Image parts need full-size-write's folders.
+export FULL_SIZE_DIR ?= .full-size
+SMALL_CARD := $(addprefix full-size-,qwen_draws qwen_edits glm bagel)
+FULL_SIZE := full-size-write full-size-command-line $(SMALL_CARD) full-size-linears
+.PHONY: test-full-size $(FULL_SIZE)
+
+test-full-size: $(FULL_SIZE)
+
+full-size-write: $(VENV)/.dev
+	$(BIN)/python tests/full_size_checkpoint.py
+
+full-size-command-line: $(VENV)/.dev
+	$(BIN)/pytest -qs tests/full_size/slow_command_line.py
+
+$(SMALL_CARD): full-size-%: $(VENV)/.dev
+	$(BIN)/pytest -qs tests/full_size/slow_small_card.py -k $*
+
+full-size-linears: $(VENV)/.dev
+	$(BIN)/pytest -q tests/models/test_real_linears.py
 
 # Each tensor gets an allocation of its own, so that a read past its end shows. No graph can be
 # recorded then, which rules out the selftest too.
@@ -39,7 +60,7 @@ test-load: $(VENV)/.dev
 
 # Needs `chromium` on the PATH. Writes docs/playground.webp.
 test-ui: $(VENV)/.dev $(VENV)/.dev-ui
-	$(BIN)/pytest -q tests/serving/slow_playground.py
+	$(BIN)/pytest -q tests/serving/slow_playground.py tests/serving/test_playground.py
 
 # In a network of its own, since Ray cannot be told to listen on loopback only.
 test-ray: $(VENV)/.dev $(VENV)/.ray
@@ -64,7 +85,7 @@ serving = $(BIN)/omni-rt serve $(1) --load-format dummy --port $(PORT) & trap "k
 bench: bench-models bench-kernels bench-serve bench-profiles bench-checks
 	$(MAKE) figures
 
-bench-models: $(VENV)/.flash $(VENV)/.bench
+bench-models: $(VENV)/.bench
 	$(BENCH) model $(QWEN) $(SIZES) $(FP8) --mode bf16@42 --large 2560x1440 --json $(RESULTS)/qwen.json
 	$(BENCH) model $(QWEN) --memory-limit-gib 10 --size 1024 --size 2560x1440 --steps 4 $(ALONE) --json $(RESULTS)/qwen-10.json
 	$(BENCH) model $(EDITOR) $(ALONE) --json $(RESULTS)/qwen-edit.json
@@ -74,19 +95,19 @@ bench-models: $(VENV)/.flash $(VENV)/.bench
 	$(BENCH) model $(BAGEL) --size 512 --steps 20 --no-new-shapes --json $(RESULTS)/bagel-512.json
 	$(BENCH) model $(BAGEL) --sources 1 $(ALONE) --json $(RESULTS)/bagel-edit.json
 
-bench-kernels: $(VENV)/.flash $(VENV)/.bench
+bench-kernels: $(VENV)/.bench
 	$(BENCH) kernels $(QWEN) $(SIZES) $(OTHERS) --json $(RESULTS)/kernels.json
 	$(BENCH) roofline $(RESULTS)/kernels.json $(RESULTS)/roofline.webp
 
 # With one step, a prior hardly waits for others' denoising, so its time is what eight together cost.
-bench-serve: $(VENV)/.flash $(VENV)/.serve
+bench-serve: $(VENV)/.serve
 	$(call serving,Qwen/Qwen-Image --max-num-seqs 1); \
 	$(LOAD) --steps 4 --requests 6 --concurrency 1 --concurrency 2 --json $(RESULTS)/serve-qwen.json
 	$(call serving,zai-org/GLM-Image); \
 	$(LOAD) --concurrency 1 --requests 2 --concurrency 8 --requests 8 --json $(RESULTS)/serve-glm.json && \
 	$(LOAD) --steps 1 --warm-ups 0 --concurrency 8 --requests 8 --json $(RESULTS)/serve-glm-one-step.json
 
-bench-profiles: $(VENV)/.flash $(VENV)/.bench
+bench-profiles: $(VENV)/.bench
 	$(BENCH) profile $(QWEN) --steps 8 --json $(RESULTS)/profile-qwen.json
 	$(BENCH) profile $(QWEN) --steps 8 --quantization fp8-all --json $(RESULTS)/profile-qwen-fp8-all.json
 	$(BENCH) profile $(GLM) --steps 8 --json $(RESULTS)/profile-glm.json
@@ -94,7 +115,7 @@ bench-profiles: $(VENV)/.flash $(VENV)/.bench
 	$(BENCH) profile $(BAGEL) --steps 8 --json $(RESULTS)/profile-bagel.json
 	$(BENCH) profile $(BAGEL) --steps 8 --quantization fp8-all --json $(RESULTS)/profile-bagel-fp8-all.json
 
-bench-checks: $(VENV)/.flash $(VENV)/.bench
+bench-checks: $(VENV)/.bench
 	$(BENCH) quality --json $(RESULTS)/quality.json
 	$(BENCH) parity $(QWEN) --size 512 --json $(RESULTS)/parity-qwen.json
 	$(BENCH) parity $(EDITOR) --size 512 --json $(RESULTS)/parity-qwen-edit.json
@@ -114,6 +135,6 @@ $(VENV)/.core: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.bench $(VENV)/.dev $(VENV)/.dev-ui $(VENV)/.flash $(VENV)/.ray $(VENV)/.serve: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.bench $(VENV)/.dev $(VENV)/.dev-ui $(VENV)/.ray $(VENV)/.serve: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -40,9 +40,8 @@ def _from_hub(name: str, revision: str | None) -> Checkpoint:
         # Owners are left out of the comparison, or all models of one owner would look alike.
         known = {each.rpartition("/")[2]: each for each in ("demo", *PUBLISHED)}
         meant = correct_typo(name.rpartition("/")[2], known)
-        if meant is None or known[meant] == name:
-            raise
-        raise CheckpointError(f"did you mean {known[meant]!r}? {error}") from None
+        hint = "" if meant is None or known[meant] == name else f"did you mean {known[meant]!r}? "
+        raise CheckpointError(f"{hint}{error}") from None
 
 
 def _find(name: str, revision: str | None, dummy: bool) -> Checkpoint:

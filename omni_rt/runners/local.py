@@ -91,6 +91,7 @@ class LocalRunner(Runner):
             raise
         finally:
             self._running -= 1
+            self._platform.after_request()
 
     def _run_with_retries(self, request: Request) -> Generator[Progress | None, None, Result]:
         """A request that runs out of memory starts again. Its steps repeat exactly, and are reported once."""

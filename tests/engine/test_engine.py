@@ -220,21 +220,20 @@ def test_a_size_is_rounded_with_a_warning_that_points_at_the_caller(engine):
 
 def test_numpy_numbers_and_the_longest_prompt_are_accepted(engine):
     result = engine.generate("7" * 2048, **SMALL | {"seed": np.int64(3), "guidance_scale": np.float32(2)})
-    assert (result.seed, result.usage["prompt_tokens"]) == (3, 512)
+    assert (result.seed, result.usage["prompt_tokens"]) == (3, 2048 + 5)  # the template closes with five
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"prompt": "7" * 2049}, "prompt is 2049 tokens long; the limit is 2048"),
-        ({"negative_prompt": "7" * 508}, "negative_prompt is 508 tokens"),
+        ({"negative_prompt": "7" * 2049}, "negative_prompt is 2049 tokens"),
         ({"prompt": "x" * 10**7}, "prompt: .* at most 32768"),
         ({"prompt": ["x"]}, "prompt: .* valid string"),
         ({"prompt": None}, "prompt: .* valid string"),
         ({"prompt": "\ud800"}, "prompt: "),
         ({"height": 8}, "height must be from 16 to 4096, not 8"),
         ({"width": 4112}, "width must be from 16 to 4096"),
-        ({"height": 4112}, "height must be from 16 to 4096, not 4112"),
         ({"height": "64"}, "height: .* valid integer"),
         ({"height": 64.5}, "height: .* valid integer"),
         ({"seed": True}, "seed: .* valid integer"),

@@ -22,6 +22,7 @@ CASES = {
     "unguided": {"prompt": "a green square", "guidance_scale": 1, "height": 96, "width": 64},
     "odd tokens, longer negative": {"prompt": "a ring on red", "negative_prompt": "a big black cross " * 9},
     "chinese": {"prompt": "黄昏的茶馆, a yellow triangle 🍵", "height": 80, "width": 48},
+    "past 512 tokens": {"prompt": "7" * 600 + " a red circle"},
     "empty": {"prompt": "", "negative_prompt": "a white ring", "guidance_scale": 2.5},
 }
 pytestmark = pytest.mark.filterwarnings("ignore:this model does not know")

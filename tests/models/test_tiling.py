@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from omni_bench.peer import level_differences
 from omni_models.autoencoder import Autoencoder, AutoencoderConfig
 from omni_models.autoencoder.convolutional import Conv, Decoder, Design, Encoder, GroupNorm
 from omni_models.autoencoder.tiling import tiled
@@ -98,16 +99,35 @@ class RealSized(AutoencoderConfig):
         return Design(self.widths, self.blocks, 16, GroupNorm)
 
 
+def random_on_the_gpu(config):
+    context = Context(platform_of(torch.device("cuda", 0)), torch.bfloat16, "sdpa")
+    with context.device:
+        autoencoder = Autoencoder(config, True, context).to(context.dtype)
+    for parameter in autoencoder.parameters():
+        nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
+    return autoencoder
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["Qwen/Qwen-Image", "zai-org/GLM-Image"])
+@torch.inference_mode()
+def test_the_largest_picture_decodes_whole(name):
+    """Its maps pass 2³¹ elements. Latents that repeat must give a picture that does, down to its end."""
+    autoencoder = random_on_the_gpu(open_model(name, dummy=True).autoencoder_config)
+    latents = to_patches(draw_noise(0, 16, (8, 256)).repeat(1, 32, 1)).cuda()
+    picture = autoencoder.decode(latents, (256, 256))
+    top, bottom = (picture.crop((0, y, 4096, y + 128)) for y in (256, 3712))
+    assert level_differences(top, bottom).mean() < 1 < level_differences(top, top.rotate(180)).mean()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [(1024, 1024), (8192, 128)])
 @pytest.mark.parametrize(("widths", "blocks"), [((128, 512, 1024, 1024), 3), ((128, 256, 512, 512), 2)])
 @torch.inference_mode()
 def test_at_the_real_widths_the_smallest_tiles_keep_to_their_estimate(widths, blocks, size):
     config = RealSized((0.0,) * 16, (1.0,) * 16, widths, blocks)
-    context = Context(platform_of(torch.device("cuda", 0)), torch.bfloat16, "sdpa")
-    autoencoder = Autoencoder(config, True, context).to(context.device, context.dtype)
-    for parameter in autoencoder.parameters():
-        nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
+    autoencoder = random_on_the_gpu(config)
+    context = autoencoder.context
     context.budget.room_for_maps = 0
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -143,6 +143,7 @@ class QwenFamily(DiffusersFamily):
         options = self.shared_options(request)
         if pipeline.dtype != torch.float32:
             options["latents"], _ = self.noise(request)
+        options["max_sequence_length"] = 1024  # its most; by default it cuts a prompt at 512 tokens
         guidance = {
             "true_cfg_scale": request["guidance_scale"],
             "negative_prompt": request["negative_prompt"],
