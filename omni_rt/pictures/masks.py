@@ -1,8 +1,9 @@
 """Which pixels a mask marks. diffusers marks the change in white, and OpenAI's API in clear pixels."""
 
-from PIL import Image, ImageChops
+from PIL import Image, ImageChops, ImageStat
 
 HALF = 128  # brightness and alpha are both cut here
+FAINT = 8  # levels: a difference below this is noise
 _FROM_HALF = [0] * HALF + [255] * HALF
 _BELOW_HALF = _FROM_HALF[::-1]
 _REMEDY = "save it without transparency, with the part to change white and the rest black"
@@ -36,34 +37,35 @@ def _paint_may_be_meant(colours: Image.Image, alpha: Image.Image) -> bool:
     is_own_alpha = not any(ImageChops.difference(grey, alpha).histogram()[2:])  # `mask.putalpha(mask)`
     if not is_own_alpha and not _is_drawn(colours, opaque):  # a photo with a part erased
         return False
-    levels = grey.histogram(opaque)
-    has_dark, has_white = any(levels[:HALF]), any(levels[HALF:])
-    if has_dark and has_white:
-        return True
-    # A sheet with a hole covers the border, and strokes on a layer leave it clear.
-    # White is a mark in its own right, so a white sheet must cover all of it.
-    return _border_share(opaque) < (1 if has_white else 0.5)
+    # What is left is safe only as a sheet with a hole. Paint on a layer leaves some of the border clear.
+    return not (_is_one_colour(colours, opaque) and _covers_border(opaque))
 
 
 def _is_drawn(colours: Image.Image, where: Image.Image | None = None) -> bool:
-    """Whether a few levels of brightness fill it, as they do a drawing and not a photo."""
-    grey = colours.convert("L")
-    counts = sorted(grey.histogram(where), reverse=True)
-    tint = ImageChops.difference(colours.convert("RGB"), grey.convert("RGB")).convert("L")
-    is_grey = not any(tint.histogram(where)[8:])
+    """Whether one paint or a few levels of brightness fill it, as they do a drawing and not a photo."""
+    grey, rgb = colours.convert("L"), colours.convert("RGB")
+    tint = ImageChops.difference(rgb, grey.convert("RGB")).convert("L")
+    tints = tint.histogram(where)
+    is_grey = not any(tints[FAINT:])
+    is_one_paint = not any(tints[:FAINT]) and _fills(rgb.convert("HSV").getchannel("H"), where, 0.9)
     # A blurred mask has many greys, and a product's photo has much plain background.
-    return sum(counts[:8]) >= (0.3 if is_grey else 0.9) * sum(counts)
+    return is_one_paint or _fills(grey, where, 0.3 if is_grey else 0.9)
 
 
-def _border_share(marked: Image.Image) -> float:
-    width, height = marked.size
-    edges = [
-        (0, 0, width, 1),
-        (0, height - 1, width, height),
-        (0, 0, 1, height),
-        (width - 1, 0, width, height),
-    ]
-    return sum(marked.crop(edge).histogram()[255] for edge in edges) / (2 * (width + height))
+def _fills(band: Image.Image, where: Image.Image | None, share: float) -> bool:
+    """Whether its eight commonest levels make up that share of it."""
+    counts = sorted(band.histogram(where), reverse=True)
+    return sum(counts[:8]) >= share * sum(counts)
+
+
+def _is_one_colour(colours: Image.Image, where: Image.Image) -> bool:
+    return all(highest - lowest < FAINT for lowest, highest in ImageStat.Stat(colours, where).extrema)
+
+
+def _covers_border(marked: Image.Image) -> bool:
+    outside = ImageChops.invert(marked)
+    outside.paste(0, (1, 1, marked.width - 1, marked.height - 1))
+    return outside.getbbox() is None
 
 
 def _has_clear_pixels(alpha: Image.Image) -> bool:

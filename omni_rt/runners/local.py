@@ -110,7 +110,7 @@ class LocalRunner(Runner):
             except EngineError as error:
                 if retry == MAX_RETRIES or not self._can_retry(error):
                     raise
-            # Outside the handler, whose traceback still holds the failed attempt's tensors.
+            gc.collect()  # the error's traceback holds the attempt's tensors, in a cycle on Python 3.12
             log.warning("%s ran out of memory; making room, and starting the request again", self._device)
             retry += 1
 
@@ -161,6 +161,7 @@ class LocalRunner(Runner):
         except EngineError as error:
             if not self._can_retry(error):
                 raise
+        gc.collect()
         with self._on_device():
             self._budget.drop_caches()
             return preview()

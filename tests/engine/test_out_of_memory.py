@@ -1,5 +1,7 @@
 """What becomes of a request when the device runs out of memory."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -54,6 +56,24 @@ def test_the_last_try_has_a_margin_and_its_failure_costs_only_that_request(engin
         engine.generate("x", **SMALL)
     assert len(needs) == 1 + MAX_RETRIES and needs[-1] >= needs[0] + MIN_MARGIN
     assert engine.generate("x", **SMALL).images
+
+
+def test_a_failed_attempt_holds_no_tensors_when_room_is_made(engine, monkeypatch):
+    decode, reclaim, latents, alive = Autoencoder.decode, Budget.reclaim, [], []
+
+    def fail_once(autoencoder, patches, grid):
+        if latents:
+            return decode(autoencoder, patches, grid)
+        latents.append(weakref.ref(patches))
+        error = torch.OutOfMemoryError()  # named, so that it and this frame form a cycle
+        raise error
+
+    monkeypatch.setattr(Autoencoder, "decode", fail_once)
+    monkeypatch.setattr(
+        Budget, "reclaim", lambda self: alive.append(latents[0]() is not None) or reclaim(self)
+    )
+    engine.generate("x", **SMALL)
+    assert alive == [False]
 
 
 def test_a_preview_makes_room_for_itself(engine, failures):

@@ -150,10 +150,10 @@ def test_soak(engine, family, requests, caplog):
 
 def test_the_largest_that_fits(engine, requests, caplog):
     counts = engine._model.source_counts
-    for sources in sorted({counts[0], counts[-1]}):
-        jobs = (submit_if_it_fits(engine, request) for request in requests.largest(sources))
-        result = next(filter(None, jobs)).result()
-        stages = {stage: round(seconds, 1) for stage, seconds in result.stage_durations.items()}
-        print(f"\n{sources} sources: {result.images[0].size}, peak {result.peak_memory_mb:.0f} MiB, {stages}")
-        assert result.peak_memory_mb <= 1024 * LIMIT_GIB
+    sources = counts[-1] if counts[0] else 0  # an editor gets all that it takes
+    jobs = (submit_if_it_fits(engine, request) for request in requests.largest(sources))
+    result = next(filter(None, jobs)).result()
+    stages = {stage: round(seconds, 1) for stage, seconds in result.stage_durations.items()}
+    print(f"\n{result.images[0].size} from {sources} sources: peak {result.peak_memory_mb:.0f} MiB; {stages}")
     print(caplog.text.count("ran out of memory"), "started again")
+    assert result.peak_memory_mb <= 1024 * LIMIT_GIB

@@ -3,6 +3,7 @@ import shutil
 import warnings
 import weakref
 from contextlib import contextmanager
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -26,8 +27,10 @@ from omni_platforms import platform_of
 from omni_platforms.ascend import Ascend
 from omni_platforms.collectives import Group
 from omni_platforms.cpu import Cpu
+from pictures import scene
 from soak import Requests, soak
 from tiny_checkpoint import SMALL
+from tiny_glm import EDIT
 
 GIB = 2**30
 
@@ -164,6 +167,38 @@ def test_streaming_ends_with_the_request_that_needed_it_or_is_refused(cpu_as_car
     with pytest.raises(omni_rt.EngineError, match="would have to wait on the host"):
         budget.prepare(Workspace(kept=room // 2))
     assert budget.holds(["blocks"])
+
+
+def test_a_large_picture_does_not_crowd_out_its_prior(cpu_as_card):
+    stacks = [
+        Stack(x, x, [nn.Linear(128, 1) for _ in range(40)], repeated=True) for x in ("prior", "denoiser")
+    ]
+    budget = Budget()
+    with budget.loading(stacks, 50 * 512, Workspace(kept=30 * 512), cpu_as_card, Group()):
+        pass
+    budget.prepare(Workspace(kept=45 * 512, after_prior=40 * 512))
+    assert budget.holds(["prior"])
+    budget.after_prior()
+    assert budget.placement.size <= 5 * 512
+
+
+def test_glm_image_takes_the_denoisers_room_only_after_its_prior(glm_engine, monkeypatch):
+    events = []
+    monkeypatch.setattr(Budget, "after_prior", lambda self: events.append("room"))
+    glm_engine.generate(**EDIT, image=scene(64, 96), on_progress=lambda step: events.append(step.stage))
+    assert [event for event, _ in groupby(events)] == [
+        "encode",
+        "prior",
+        "room",
+        "encode",
+        "denoise",
+        "decode",
+    ]
+
+    model = open_model("zai-org/GLM-Image", dummy=True)
+    large = {"prompt": "a", "image": 4 * [scene(1536, 1024)], "width": 2048, "height": 2048}
+    need = model.workspace(model.resolve(large)[0], torch.bfloat16)
+    assert need.total - need.after_prior < 6 * GIB < 22 * GIB < need.total
 
 
 def test_a_context_does_not_keep_its_models_alive(family):

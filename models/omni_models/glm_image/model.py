@@ -83,20 +83,20 @@ class GlmImage(Model):
         patch = self.autoencoder_config.patch_pixels**2
         text = round_up(len(self.process.encode(request.prompt)) + 1, LONGEST_BUCKET)
         glyphs = round_up(sum(map(len, quoted_spans(request.prompt))) + 1, LONGEST_BUCKET)
-        rows = (1 + (request.guidance_scale > 1)) * max([pixels, *seen]) // patch + glyphs
+        rows = (1 + (request.guidance_scale > 1)) * max([pixels, *seen]) // patch
         read = text + sum(seen) // CODE_PIXELS**2
         length = read + self.most_tokens(request)
         slots = min(request.num_images_per_prompt * length, max(MOST_SLOTS, length))
         sources = 2 * config.num_layers * config.width * sum(seen) // patch
         prefix = sources // config.num_layers  # each layer copies its share beside its own keys and values
-        return Workspace(
-            rows * config.width * LIVE_WIDTHS + prefix + language.pass_elements(read),
-            config.modulation_elements(request.num_inference_steps)
-            + language.cache_elements(slots)
-            + language.graph_elements
-            + sources,
+        prior_step = language.pass_elements(read) + glyphs * config.width * LIVE_WIDTHS
+        prior_kept = language.cache_elements(slots) + language.graph_elements
+        need = Workspace(
+            rows * config.width * LIVE_WIDTHS + prefix + prior_step,
+            config.modulation_elements(request.num_inference_steps) + sources + prior_kept,
             *self.autoencoder_config.map_elements(max([pixels, *seen])),
         )
+        return need._replace(after_prior=need.total - prior_step - prior_kept)
 
     def build(self, context: Context) -> tuple[GlmImagePipeline, list[Component]]:
         with torch.device("meta"):

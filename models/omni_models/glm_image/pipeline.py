@@ -65,15 +65,20 @@ class GlmImagePipeline:
         source_codes = self.prior.source_codes(prompt)
         with self.context.platform.varying_shapes():
             glyphs, no_glyphs = self.glyph_encoder([quoted_spans(request.prompt), quoted_spans("")])
-        canvas = Canvas(request, self.autoencoder)
-        guided = [True, False] if request.guidance_scale > 1 else [True]
-        own = own_branches(guided, self.context.groups.guidance)
-        cache = self._remember(sources, source_codes) if sources and own[0] else None
         yield Step("encode")
 
         layouts = yield from self.prior.draw(
             prompt, source_codes, request.sampling, range(request.seed, request.seed + count)
         )
+
+        # The sources' keys and values come only now: they are large enough to crowd out the prior.
+        self.context.budget.after_prior()
+        canvas = Canvas(request, self.autoencoder)
+        guided = [True, False] if request.guidance_scale > 1 else [True]
+        own = own_branches(guided, self.context.groups.guidance)
+        cache = self._remember(sources, source_codes) if sources and own[0] else None
+        if sources:
+            yield Step("encode")
 
         timesteps, sigmas = noise_levels(self.schedule, request.num_inference_steps, prod(canvas.grid))
         for codes in layouts:

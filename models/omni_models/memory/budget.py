@@ -26,6 +26,7 @@ class Workspace(NamedTuple):
     kept: int = 0  # from step to step
     maps: int = 0  # the autoencoder's, untiled
     tiled_maps: int = 0
+    after_prior: int = 0  # the part of `total` that is not needed until a prior has drawn its tokens
 
     @property
     def held(self) -> int:
@@ -67,6 +68,7 @@ class Budget:
         self.placement: Placement | None = None
         self._need, self._recorded, self._ceiling = Workspace(), False, inf
         self._recording_failed = False
+        self._deferred: Workspace | None = None
         self._droppers: list[WeakMethod[Callable[[], None]]] = []
 
     @contextmanager
@@ -119,10 +121,22 @@ class Budget:
 
     def prepare(self, need: Workspace) -> None:
         """Before a request. One that does not fit in `spare` must run alone."""
-        need = self._with_overhead(need)
+        need, self._deferred = self._with_overhead(need), None
+        if need.after_prior and self._divide(need)[0] < self._unstreamed:
+            # The prior would stream its weights for every token, so the denoiser gets its room afterwards.
+            need, self._deferred = Workspace(kept=need.total - need.after_prior), need
+        self._make_room(need)
+
+    def after_prior(self) -> None:
+        if self._deferred is not None:
+            need, self._deferred = self._deferred, None
+            self._make_room(need)
+
+    def _make_room(self, need: Workspace) -> None:
         for_weights, maps = self._divide(need)
         self.room_for_maps = inf if maps == need.maps else maps
-        for_weights = min(for_weights, self._divide(self._usual)[0])
+        # A small request brings back no more than a usual one leaves room for, unless that ends streaming.
+        for_weights = min(for_weights, max(self._divide(self._usual)[0], self._unstreamed))
         tolerated = TOLERATED_SLACK * self._room if self._for_weights >= self._unstreamed else 0
         if not 0 <= for_weights - self._for_weights <= tolerated:
             with self._moving(for_weights):
