@@ -12,8 +12,6 @@ from ._checks import expect
 from ._custom_op import custom_op
 from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of
 
-LARGEST_BLOCK = 16384  # with 32 lanes. AMD's cards with 64 spill registers unless it is halved
-
 
 def reference(logits: Tensor, settings: Tensor, draws: Tensor, seen: Tensor) -> Tensor:
     temperature, top_k, top_p, penalty = settings.double().split(1, dim=1)
@@ -136,7 +134,7 @@ def sample(logits: Tensor, settings: Tensor, draws: Tensor, seen: Tensor) -> Ten
         return reference(logits, settings, draws, seen)
 
     logits, out = dense_rows(logits), logits.new_empty(rows, dtype=torch.int64)
-    block = min(next_power_of_2(tokens), LARGEST_BLOCK * 32 // platform_of(logits.device).lanes)
+    block = min(next_power_of_2(tokens), platform_of(logits.device).max_sampling_block)
     with on_device_of(logits):
         _sample_kernel[(rows,)](
             *(logits, settings.contiguous(), draws.contiguous(), seen.contiguous()),
