@@ -10,7 +10,7 @@ from omni_platforms import platform_of
 
 from ._checks import expect
 from ._custom_op import custom_op
-from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of
+from ._launch import MOST_THREADS, dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of
 
 
 def reference(logits: Tensor, settings: Tensor, draws: Tensor, seen: Tensor) -> Tensor:
@@ -134,13 +134,14 @@ def sample(logits: Tensor, settings: Tensor, draws: Tensor, seen: Tensor) -> Ten
         return reference(logits, settings, draws, seen)
 
     logits, out = dense_rows(logits), logits.new_empty(rows, dtype=torch.int64)
-    block = min(next_power_of_2(tokens), platform_of(logits.device).max_sampling_block)
+    per_thread = platform_of(logits.device).logits_per_thread
+    block = min(next_power_of_2(tokens), per_thread * MOST_THREADS)
     with on_device_of(logits):
         _sample_kernel[(rows,)](
             *(logits, settings.contiguous(), draws.contiguous(), seen.contiguous()),
             *(settings.new_empty(rows, tokens), out, logits.stride(0)),
             TOKENS=tokens,
             BLOCK=block,
-            num_warps=warps_of(block // 32, logits),
+            num_warps=warps_of(block // per_thread, logits),
         )
     return out

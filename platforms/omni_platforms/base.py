@@ -73,7 +73,7 @@ class Platform(ABC):
     collective_backend: ClassVar[str]
     map_format: ClassVar[torch.memory_format] = torch.channels_last  # of convolutions' maps and weights
     fewest_multiplied_rows: ClassVar[int] = 1  # below this, Triton leaves the matrix units idle
-    max_sampling_block: ClassVar[int] = 16384  # logits that the sampler holds in registers at once
+    logits_per_thread: ClassVar[int] = 32  # that the sampler holds in registers at once
     flash_libraries: ClassVar[Mapping[str, FlashLibrary]] = {}  # by the backend's name
     # The vendor's own ops, under the names and signatures of `omni_kernels`' references. They serve where
     # no Triton kernel does. "attention" takes one sequence, like `OneAtATime.attend`.

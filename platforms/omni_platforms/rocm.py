@@ -13,7 +13,7 @@ class Rocm(Gpu):
     visibility_variables = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
     has_own_memory = True  # an APU too: its firmware may set memory aside that the host never sees
     fewest_multiplied_rows = 16
-    max_sampling_block = 4096  # more spills registers
+    logits_per_thread = 8  # with 32, the sampler spills registers
     flash_libraries = {"aiter": FlashLibrary("amd-aiter", ("aiter",)), "flash-attn-2": FLASH_ATTN_2}
 
     @classmethod
