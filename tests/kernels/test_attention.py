@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from flash_stand_ins import LIBRARIES, install
 from npu_stand_ins import posing_as_ascend
 from omni_kernels import Sequences, attention, attention_backends
-from omni_kernels.attention import BACKENDS, reference
+from omni_kernels.attention import BACKENDS, choose_backend, reference
 from omni_platforms.cpu import Cpu
 from posing import GPUS, posing_as_gpu
 from tensor_strategies import Maker, makers
@@ -92,3 +92,9 @@ def test_a_named_backend_runs_or_raises():
         attention(x, x, x, rows, backend="flash-attn")
     with pytest.raises(ValueError, match="unknown attention backend 'flash'"):
         attention(x, x, x, rows, backend="flash")
+
+
+def test_a_backends_name_does_not_select_a_longer_one(monkeypatch):
+    monkeypatch.setitem(BACKENDS, "sdpa-ring", BACKENDS["sdpa"])
+    monkeypatch.setattr(Cpu, "attention_preference", lambda self: ("sdpa-ring", "sdpa"))
+    assert choose_backend("sdpa", torch.device("cpu"), torch.float32, 16) == "sdpa"

@@ -22,7 +22,8 @@ __all__ = ["BACKENDS", "NAMES", "Sequences", "attention", "attention_backends", 
 # Each has `RECORDABLE` (whether a device graph can hold it), `why_unusable` and `run`.
 BACKENDS: dict[str, Any] = {name: Flash(name) for kind in PLATFORMS for name in kind.flash_libraries}
 BACKENDS |= {"native": Native(), "triton": tiled, "sdpa": Sdpa()}
-ANY_FLASH = "flash-attn"  # the best of its versions
+ANY_FLASH = "flash-attn"  # an alias for the best of FLASH_VERSIONS
+FLASH_VERSIONS = ("flash-attn-2", "flash-attn-3", "flash-attn-4")
 NAMES = (ANY_FLASH, *BACKENDS)
 
 
@@ -72,8 +73,12 @@ def choose_backend(name: str | None, device: torch.device, dtype: torch.dtype, h
     """The named backend if it can run, or with no name the best one that can. Tries no more than it must."""
     if name is not None and name not in NAMES:
         raise ValueError(f"unknown attention backend {name!r}; choose from {', '.join(NAMES)}")
+    candidates = _candidates(device)
+    if name is not None:
+        wanted = FLASH_VERSIONS if name == ANY_FLASH else (name,)
+        candidates = [each for each in candidates if each in wanted] or [name]
     reasons = {}
-    for each in [each for each in _candidates(device) if each.startswith(name or "")] or [str(name)]:
+    for each in candidates:
         reasons[each] = _why_unusable(each, device, dtype, head_dim)
         if reasons[each] is None:
             return each

@@ -93,7 +93,7 @@ def open_checked(checkpoint: Checkpoint, component: Component) -> Tensors:
 
 def _choose_types(module: nn.Module, context: Context) -> None:
     for parameter in module.parameters():
-        if not is_fp8(parameter):
+        if parameter.is_floating_point() and not is_fp8(parameter):
             parameter.data = parameter.data.to(context.dtype)
 
 

@@ -32,7 +32,15 @@ class Residual(NamedTuple):
     eps: float = 1e-6
 
     def plus(self, update: Tensor | Picked, gate: Tensor) -> "Residual":
-        return Residual(self.x, update, gate, self.choices, self.eps)
+        return Residual(self._summed(), update, gate, self.choices, self.eps)
+
+    def _summed(self) -> Tensor:
+        """`x` with its pending update, rounded once as the norm's kernel would round it."""
+        if self.update is None or self.gate is None:
+            return self.x
+        update = self.update.x[self.update.rows] if isinstance(self.update, Picked) else self.update
+        gate = self.gate if self.choices is None else self.gate[self.choices]
+        return (self.x.float() + gate.float() * update).to(self.x.dtype)
 
     def norm(self, shift: Tensor, scale: Tensor, reader: Linear | None = None) -> tuple["Residual", Any]:
         """The summed stream, and its modulated LayerNorm in the form that `reader` wants."""

@@ -16,6 +16,7 @@ from omni_kernels import (
     fused_linear,
     qk_norm_rope,
     quantize,
+    residual_norm,
     residual_norm_fp8,
 )
 
@@ -88,12 +89,16 @@ class NormedLinear(ColumnLinear):
         """The summed stream, and the product of its norm, through SwiGLU if `gated`."""
         x, update, update_norm = stream
         folded = norm.weight, update, None if update_norm is None else update_norm.weight
+        activation = "swiglu" if gated else None
+        if self.low_rank is not None:  # the fused kernel has no place for an adapter's product
+            x, adapter_input = residual_norm(x, *folded, eps=norm.eps)
+            return x, super().forward(adapter_input, activation)
         if not self.wants_fp8(len(x), x.dtype):
             return fused_linear(
                 x, self.weight, self.bias, *folded, self.weight_scales, gated=gated, eps=norm.eps
             )
         x, *normed = residual_norm_fp8(x, *folded, eps=norm.eps)
-        return x, super().forward(Fp8Rows(*normed), "swiglu" if gated else None)
+        return x, super().forward(Fp8Rows(*normed), activation)
 
 
 class Layer(nn.Module):
