@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long lint test-gpu test-sanitizer test-faults test-load test-ui test-ray
+.PHONY: demo test test-fast test-long lint test-gpu test-sanitizer test-faults test-load test-ui test-ray
 .PHONY: bench bench-models bench-kernels bench-serve bench-profiles bench-checks figures
 
 demo: $(VENV)/.core
@@ -10,6 +10,9 @@ demo: $(VENV)/.core
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not long"
+
+test-fast: $(VENV)/.dev
+	KERNEL_EXAMPLES=5 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "fast and not long"
 
 test-long: $(VENV)/.dev
 	$(BIN)/pytest -q -s -m long

@@ -16,6 +16,7 @@ from pictures import assert_same_picture
 from tiny_checkpoint import SMALL
 
 
+@pytest.mark.fast
 def test_a_result_says_how_to_repeat_it(engine):
     result = engine.generate("777", **SMALL | {"seed": None})
     assert result.request == SMALL | {
@@ -40,6 +41,7 @@ def test_picture_i_uses_seed_plus_i(engine):
     assert several[0] != several[1]
 
 
+@pytest.mark.fast
 def test_progress_and_previews(engine):
     reports, previews = [], []
     result = engine.generate(
@@ -223,6 +225,7 @@ def test_numpy_numbers_and_the_longest_prompt_are_accepted(engine):
     assert (result.seed, result.usage["prompt_tokens"]) == (3, 2048 + 5)  # the template closes with five
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -259,6 +262,7 @@ def test_a_bad_request_is_refused_at_submit(engine, options, message):
         engine.submit(**{"prompt": "x"} | options)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("options", "message"),
     [

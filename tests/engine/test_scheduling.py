@@ -112,6 +112,7 @@ TestMachine = Machine.TestCase
 TestMachine.settings = settings(max_examples=100, stateful_step_count=30)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("memory", [1, 100])
 def test_short_requests_overtake_a_long_one_but_not_for_ever(memory):
     policy, long, overtakers = Policy(LIMITS), Ticket(cost=100, memory=memory), 0
@@ -125,6 +126,7 @@ def test_short_requests_overtake_a_long_one_but_not_for_ever(memory):
     assert overtakers > 10
 
 
+@pytest.mark.fast
 def test_like_requests_draw_tokens_together_and_paint_in_order():
     policy, tickets = Policy(LIMITS), [Ticket(cost=5, memory=1) for _ in range(4)]
     for ticket in tickets:

@@ -38,6 +38,7 @@ def reference(folder):
     return Reference(folder)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_pictures_equal_diffusers(folder, reference, case):
     result = omni_rt.generate(**SMALL | case, model=folder, device="cpu")

@@ -62,6 +62,7 @@ def test_a_recorded_edit_on_triton(model, triton_device, monkeypatch):
         check_case(model, pipeline, CASES[name])
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("name", UNSHRUNK)
 def test_from_the_seed_alone(name):
     result = omni_rt.generate(**request_of(CASES[name]), model=CHECKPOINT, device="cpu")

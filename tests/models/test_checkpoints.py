@@ -33,6 +33,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -51,6 +52,7 @@ def test_a_wrong_tensor_is_named(copy, change, message):
         omni_rt.Engine(copy)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     "pattern",
     [
@@ -73,6 +75,7 @@ def test_a_missing_or_truncated_file_is_named(copy, pattern, damage):
         omni_rt.Engine(copy)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [

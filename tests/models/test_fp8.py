@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 import omni_rt
 from lora_files import denoiser_weights
 from omni_bench.peer import level_differences, psnr
-from omni_kernels.quantize import is_fp8
-from omni_models.context import Context, Layout
+from omni_kernels.quantize import is_fp8, quantize
+from omni_models.context import Context, Groups, Layout
 from omni_models.registry import open_model
+from omni_platforms.collectives import Group
 from omni_platforms.cpu import Cpu
 from pictures import assert_same_picture
 from tiny_checkpoint import SMALL
@@ -65,7 +66,18 @@ def test_every_family_stays_near_its_exact_picture(family, device, monkeypatch):
     assert all(22 < psnr(level_differences(each, exact)) < 70 for each in lossy)
 
 
-def test_ranks_quantise_their_own_slices(tiny):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ranks_quantise_their_own_slices(tiny, rank):
+    context = replace(Context.on_host(), groups=Groups(tensor=Group(rank, 2)), quantization="fp8")
+    block = open_model(str(tiny)).load(context).denoiser.blocks[0].image
+    stored = denoiser_weights(tiny)
+    for layer, name, axis in [(block.up, "img_mlp.net.0.proj", 0), (block.out, "attn.to_out.0", 1)]:
+        values, scales = quantize(stored[f"transformer_blocks.0.{name}.weight"].chunk(2, axis)[rank])
+        assert torch.equal(layer.weight.float(), values.float()) and torch.equal(layer.weight_scales, scales)
+
+
+@pytest.mark.long
+def test_two_ranks_stay_near_one(tiny):
     with omni_rt.Engine(tiny, device="cpu", quantization="fp8", tensor_parallel_size=2) as split:
         got = split.generate(**REQUEST).images[0]
     with omni_rt.Engine(tiny, device="cpu", quantization="fp8") as whole:

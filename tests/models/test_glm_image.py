@@ -50,6 +50,7 @@ def drawn(monkeypatch):
     return layouts
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_tokens_and_pictures_equal_the_references(glm_engine, reference, case, drawn):
     result = glm_engine.generate(**EDIT | case)

@@ -5,6 +5,7 @@ import weakref
 from contextlib import contextmanager
 from itertools import groupby
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,6 @@ from torch import nn
 import omni_rt
 from lora_files import random_lora, write_lora
 from omni_bench.peer import level_differences
-from omni_models.checkpoint.loading import weights_size
 from omni_models.context import Context
 from omni_models.layers.stream import LIVE_WIDTHS
 from omni_models.memory.budget import Budget, Workspace
@@ -39,7 +39,7 @@ def late_copier(platform):
     """The worst that a real one may do: it spoils the target at once, and finishes only when awaited."""
 
     def copy(target, source):
-        platform.copied += len(target.fill_(255))
+        target.fill_(255)
         return lambda: target.copy_(source)
 
     return copy
@@ -47,8 +47,8 @@ def late_copier(platform):
 
 @pytest.fixture
 def cpu_as_card(monkeypatch):
-    for name, value in {"has_own_memory": True, "copier": late_copier, "copied": 0}.items():
-        monkeypatch.setattr(Cpu, name, value, raising=False)
+    for name, value in {"has_own_memory": True, "copier": late_copier}.items():
+        monkeypatch.setattr(Cpu, name, value)
     return platform_of(torch.device("cpu"))
 
 
@@ -85,7 +85,7 @@ def test_where_the_weights_lie_changes_no_bit(family, device, quantization, cpu_
 @pytest.mark.parametrize("kept", [0, 1, 3])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @torch.no_grad()
-def test_streamed_layers_are_fetched_ahead_and_once_a_pass(layers, kept, device, cpu_as_card):
+def test_streamed_layers_give_the_same_result_in_every_pass(layers, kept, device, cpu_as_card):
     platform, width = platform_of(torch.device(device)), 16 if device == "cpu" else 2048
     model = nn.Sequential(*(nn.Linear(width, width, device=device) for _ in range(layers)))
     x, stack = torch.randn(width, width, device=device), Stack("all", "one", model, repeated=True)
@@ -93,11 +93,31 @@ def test_streamed_layers_are_fetched_ahead_and_once_a_pass(layers, kept, device,
     pager = Pager([stack], platform)
     pager.vacate(placement)
     pager.occupy(placement)
-    assert torch.equal(model(x), expected)
-    cpu_as_card.copied = 0
-    for _ in range(4):
+    for _ in range(5):
         assert torch.equal(model(x), expected)
-    assert cpu_as_card.copied <= 4 * placement.streamed(stack) * stack.layer_size
+
+
+@pytest.mark.fast
+@torch.no_grad()
+def test_streamed_layers_are_fetched_ahead_and_once_a_pass(cpu_as_card, monkeypatch):
+    model, events = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))), []
+    for index, layer in enumerate(model):
+        layer.weight.fill_(index)
+        layer.register_forward_hook(lambda *_, index=index: events.append(f"product {index}"))
+
+    def copy(target, source):
+        events.append(f"copy {source.view(torch.float32)[0]:.0f}")
+        return lambda: None
+
+    monkeypatch.setattr(Cpu, "copier", lambda self: copy)
+    stack = Stack("all", "one", model, repeated=True)
+    pager, placement = Pager([stack], cpu_as_card), Placement([stack], 0)
+    pager.vacate(placement)
+    pager.occupy(placement)
+    for _ in range(2):
+        model(torch.zeros(16))
+    a_pass = ["copy 1", "product 0", "copy 2", "product 1", "copy 3", "product 2", "copy 0", "product 3"]
+    assert events == ["copy 0", *a_pass, *a_pass]
 
 
 def test_a_schedule_seen_before_needs_no_modulation_weights(tiny, engine, cpu_as_card, tmp_path, monkeypatch):
@@ -114,6 +134,7 @@ def test_a_schedule_seen_before_needs_no_modulation_weights(tiny, engine, cpu_as
     assert len(calls) == 3
 
 
+@pytest.mark.fast
 @given(
     st.lists(
         st.tuples(st.sampled_from("abc"), st.integers(0, 9), st.integers(1, 4), st.booleans()), max_size=5
@@ -143,15 +164,20 @@ def test_a_placement_keeps_to_its_budget_and_streams_no_step_that_it_need_not(de
         ("Qwen/Qwen-Image", None, 10, True),
     ],
 )
-def test_the_real_models_fit_their_cards(name, quantization, limit, streamed):
+def test_the_real_models_fit_their_cards(name, quantization, limit, streamed, cpu_as_card, monkeypatch):
+    for skipped in ("memory.budget.Pager", "model.load"):  # the weights stay on the meta device
+        monkeypatch.setattr(f"omni_models.{skipped}", mock.Mock())
+    for size in ("total_memory", "free_memory"):
+        monkeypatch.setattr(Cpu, size, lambda self: 64 * GIB)
+    monkeypatch.setattr(Cpu, "has_fp8", True)
     model = open_model(name, dummy=True)
-    context = Context(platform_of(torch.device("cpu")), torch.bfloat16, "sdpa", quantization=quantization)
-    pipeline, components = model.build(context)
-    size, stacks = weights_size(components, context), pipeline.stacks()
-    least, unstreamed, whole = Placement.sizes(stacks)
+    context = Context(cpu_as_card, torch.bfloat16, "sdpa", quantization=quantization)
+    stacks = model.load(context, limit * GIB).stacks()
     need = model.workspace(model.resolve({"prompt": "a cat"})[0], torch.bfloat16)
-    left = limit * GIB - (size - whole) - need._replace(maps=need.tiled_maps).total
-    assert least < left and (left < unstreamed) == streamed
+    context.budget.prepare(need)
+    context.budget.after_prior()
+    assert need.minimum < context.budget.max_workspace
+    assert context.budget.holds([stack.name for stack in stacks if stack.repeated]) != streamed
 
 
 def test_streaming_ends_with_the_request_that_needed_it_or_is_refused(cpu_as_card, monkeypatch):
