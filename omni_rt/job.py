@@ -2,27 +2,25 @@
 
 from collections.abc import Generator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .core import EngineCore
 from .fork import refuse_forked_child
 from .results import Result
-
-if TYPE_CHECKING:
-    from .engine import Engine
 
 
 class Job:
     """Made by `Engine.submit`. Wait with `result()`, or `await` it."""
 
-    def __init__(self, future: Future[Result], engine: "Engine") -> None:
+    def __init__(self, future: Future[Result], core: EngineCore) -> None:
         self._future = future
-        self._engine = engine  # an engine closes when nothing refers to it
+        self._core = core  # it closes when nothing refers to it
 
     def result(self, timeout: float | None = None) -> Result:
         """Raises the request's error, `concurrent.futures.CancelledError`, or `TimeoutError`."""
         refuse_forked_child()
         if timeout is None and not self.done():
-            self._engine._scheduler.refuse_to_wait_for_itself()
+            self._core.check_not_engine_thread()
         return self._future.result(timeout)
 
     def done(self) -> bool:

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
-from .engine import Engine
+from .core import EngineCore, start_core
+from .engine import run_job
 from .fingerprint import cached_revision, local_files
 from .fork import claim_process
 from .options import Options, check_engine_options, check_request, split_options
@@ -13,7 +14,7 @@ from .results import Progress, Result
 
 
 class _Kept(NamedTuple):
-    engine: Engine
+    core: EngineCore
     key: object
     revision: list[str]
 
@@ -40,14 +41,14 @@ def generate(
     engine_options = check_engine_options(engine_options)
     request = check_request(prompt, request_options)
     if kept := _kept:
-        kept.engine._scheduler.refuse_to_wait_for_itself()
+        kept.core.check_not_engine_thread()
     with _lock:  # held to the end, or a call for another model would close this one's engine under it
         # Files are looked at before they load, so that the next call notices a change during the load.
         key = (model, engine_options, local_files(model, engine_options))
         kept = _kept
         if (
             kept is None
-            or kept.engine.closed
+            or kept.core.closed
             or kept.key != key
             or kept.revision != cached_revision(model, engine_options)
         ):
@@ -56,9 +57,9 @@ def generate(
             plan = Plan.make(model, engine_options)
             plan.model.resolve(request)  # refuse a bad request before minutes of loading
             close()
-            engine = Engine._from_plan(plan)
-            _kept = kept = _Kept(engine, key, cached_revision(model, engine_options))  # after any download
-        return kept.engine.generate(on_progress=on_progress, **request)
+            core = start_core(plan)
+            _kept = kept = _Kept(core, key, cached_revision(model, engine_options))  # after any download
+        return run_job(kept.core, request.pop("prompt"), on_progress, request)
 
 
 def close() -> None:
@@ -66,4 +67,4 @@ def close() -> None:
     global _kept
     kept, _kept = _kept, None
     if kept is not None:
-        kept.engine.close()
+        kept.core.close()

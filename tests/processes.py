@@ -27,7 +27,7 @@ def assert_all_end(processes):
 
 
 def workers_of(engine):
-    return [psutil.Process(process.pid) for process in engine._scheduler._runner._processes]
+    return [psutil.Process(process.pid) for process in engine._core._scheduler._runner._processes]
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from PIL import Image
 
 from omni_models.errors import EngineError, RequestError
 
-from ..engine import Engine
+from ..core import EngineCore, start_core
 from ..options import check_request
 from ..paths import public_name
 from ..pictures.decoding import count_pixels
@@ -47,7 +47,7 @@ class Service:
             raise RequestError("start the server without torchrun: it starts its own workers")
         self.plan = Plan.make(settings.model, settings.engine_options)
         self.settings, self.model = settings, self.plan.model
-        self._engine: Engine | None = None
+        self._engine: EngineCore | None = None
         self._readers = ThreadPoolExecutor(READERS, "omni_rt reader")
         self._held_pixels: dict[object, int] = {}
         self._check_defaults()
@@ -62,7 +62,7 @@ class Service:
 
     def start(self) -> str:
         """Load and warm up. Says how long each took, and which attention backend runs."""
-        engine = Engine._from_plan(self.plan)
+        engine = start_core(self.plan)
         loaded = time.perf_counter()
         try:
             warm_up(engine, self.plan, self.plain_request)
@@ -94,7 +94,7 @@ class Service:
         return self._engine is not None and not self._engine.closed
 
     def load(self) -> Load:
-        return Load(0, 0) if self._engine is None else self._engine._scheduler.load()
+        return Load(0, 0) if self._engine is None else self._engine.load()
 
     def close(self) -> None:
         if self._engine is not None:
@@ -149,7 +149,7 @@ class Service:
             raise Unavailable(
                 "the model is still loading" if self._engine is None else "the engine has stopped"
             )
-        self._engine._scheduler.refuse_if_full()  # before the pictures are decoded
+        self._engine.check_capacity()  # before the pictures are decoded
         files = [*asked.get("image", ()), asked.get("mask_image")]
         pixels = sum(count_pixels(file) for file in files if isinstance(file, bytes))
         if pixels > MAX_REQUEST_PIXELS:
@@ -162,7 +162,7 @@ class Service:
             asked = {**asked, "mask_image": read_openai_mask(asked["mask_image"], "mask_image")}
         run.request, notes = self._resolve(asked)
         run.notes = [self.redact(note) for note in notes]
-        future = self._engine._queue(run.request, run.on_progress)
+        future = self._engine.submit(run.request, run.on_progress)
         self._held_pixels[future] = pixels
         future.add_done_callback(self._held_pixels.pop)
         run.follow(future)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ..engine import Engine
+from ..core import EngineCore
 from ..results import Progress, Result
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class _WarmEnough(Exception):
     """Ends a request early."""
 
 
-def warm_up(engine: Engine, plan: "Plan", plain_request: Callable[..., "Request"]) -> None:
+def warm_up(engine: EngineCore, plan: "Plan", plain_request: Callable[..., "Request"]) -> None:
     from omni_kernels.fused_linear import MOST_ROWS
 
     writes = "text" in plan.model.outputs
@@ -31,10 +31,10 @@ def warm_up(engine: Engine, plan: "Plan", plain_request: Callable[..., "Request"
     # These last: the batches grow the cache, and graphs recorded before that would be recorded again.
     for output in plan.model.outputs:
         length = "max_tokens" if output == "text" else "num_inference_steps"
-        engine._queue(plain_request(output=output, **{length: STEPS})).result()
+        engine.submit(plain_request(output=output, **{length: STEPS})).result()
 
 
-def _draw_together(engine: Engine, request: "Request", count: int) -> None:
+def _draw_together(engine: EngineCore, request: "Request", count: int) -> None:
     """Batches of tokens have kernels for each size. Requests that join one by one pass through them all."""
     futures: list[Future[Result]] = []
 
@@ -45,7 +45,7 @@ def _draw_together(engine: Engine, request: "Request", count: int) -> None:
             elif progress.step >= count + STEPS:  # by when the last has joined
                 raise _WarmEnough
 
-        futures.append(engine._queue(request, on_progress))
+        futures.append(engine.submit(request, on_progress))
 
     join(count - 1)
     for future in futures:  # each adds the next before it ends

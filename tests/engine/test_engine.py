@@ -167,7 +167,7 @@ def test_closing_cancels_jobs_and_refuses_more(tiny, engine):
 
 def test_a_forgotten_engine_lives_as_long_as_its_jobs(tiny):
     job = omni_rt.Engine(tiny, device="cpu").submit("x", **SMALL)
-    thread = job._engine._scheduler._thread
+    thread = job._core._scheduler._thread
     gc.collect()
     assert job.result().images
     del job

@@ -86,7 +86,7 @@ def test_a_preview_makes_room_for_itself(engine, failures):
 def test_one_rank_of_several_keeps_its_graphs_when_a_preview_fails(engine, failures, drops, monkeypatch):
     """Or it would record while the others replay."""
     expected = engine.generate("x", **SMALL).images
-    monkeypatch.setattr(engine._scheduler._runner, "_groups", Groups(everyone=Group(size=2)))
+    monkeypatch.setattr(engine._core._scheduler._runner, "_groups", Groups(everyone=Group(size=2)))
     drops.clear()
     failures.append(1)
     with pytest.raises(omni_rt.EngineError, match="ran out of memory"):

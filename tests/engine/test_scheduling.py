@@ -139,7 +139,7 @@ def test_like_requests_draw_tokens_together_and_paint_in_order():
 
 
 def test_a_prior_counts_in_the_cost(glm_engine):
-    model = glm_engine._model
+    model = glm_engine._core.model
     one, fifty = (model.resolve({"prompt": "", "num_inference_steps": steps})[0] for steps in (1, 50))
     assert model.most_tokens(one) == 1280 and cost_of(fifty, 1280) < 2.5 * cost_of(one, 1280)
 

@@ -47,7 +47,7 @@ def engine(family):
 @pytest.fixture(scope="module")
 def loras(engine, tmp_path_factory):
     """One on every layer of the blocks, as Lightning's is, and a small one on attention."""
-    if not engine._model.takes_lora:
+    if not engine._core.model.takes_lora:
         return []
     folder, paths = tmp_path_factory.mktemp("loras"), []
     for rank, pattern in [(64, "transformer_blocks"), (8, ".attn.")]:
@@ -56,7 +56,7 @@ def loras(engine, tmp_path_factory):
                 torch.randn(rank, inputs).bfloat16() / inputs**0.5,
                 torch.randn(outputs, rank).bfloat16() / 100,
             )
-            for name, (outputs, inputs) in engine._model.adaptable_shapes.items()
+            for name, (outputs, inputs) in engine._core.model.adaptable_shapes.items()
             if pattern in name and "_mod" not in name
         }
         paths.append(str(write_lora(folder / f"{rank}.safetensors", lora)))
@@ -65,15 +65,15 @@ def loras(engine, tmp_path_factory):
 
 @pytest.fixture
 def requests(engine, family, loras):
-    return Requests(engine._model, family.max_prompt_tokens, family.longest_side, loras)
+    return Requests(engine._core.model, family.max_prompt_tokens, family.longest_side, loras)
 
 
 def test_a_small_request_runs_after_large_ones(engine, caplog):
     """Their graphs leave the memory in pieces."""
 
     def submit(words, sources, source_size, size):
-        images = [scene(*source_size)] * min(sources, engine._model.source_counts[-1]) or None
-        width, height = (min(side, engine._model.longest_side) for side in size)
+        images = [scene(*source_size)] * min(sources, engine._core.model.source_counts[-1]) or None
+        width, height = (min(side, engine._core.model.longest_side) for side in size)
         prompt = " ".join((2 * WORDS)[:words])
         return engine.submit(prompt, image=images, width=width, height=height, num_inference_steps=3)
 
@@ -121,7 +121,7 @@ def kinds_of_request(requests):
 
 
 def test_estimates_cover_the_measured_peak(engine, requests, monkeypatch):
-    budget, before, too_low = engine._scheduler._runner._budget, [], []
+    budget, before, too_low = engine._core._scheduler._runner._budget, [], []
     prepare = budget.prepare
 
     def prepare_and_start_measuring(need):
@@ -149,7 +149,7 @@ def test_soak(engine, family, requests, caplog):
 
 
 def test_the_largest_that_fits(engine, requests, caplog):
-    counts = engine._model.source_counts
+    counts = engine._core.model.source_counts
     sources = counts[-1] if counts[0] else 0  # an editor gets all that it takes
     jobs = (submit_if_it_fits(engine, request) for request in requests.largest(sources))
     result = next(filter(None, jobs)).result()

@@ -235,7 +235,7 @@ def test_adapters_pile_up_only_where_there_is_room(tiny, tmp_path, limit, kept):
     with omni_rt.Engine(tiny, device="cpu", memory_limit_gib=limit) as engine:
         for scale in (0.1, 0.2, 0.3):
             engine.generate(**REQUEST, lora=(path, scale))
-        assert engine._scheduler._runner._pipeline.adapters._kept.cache_info().currsize == kept
+        assert engine._core._scheduler._runner._pipeline.adapters._kept.cache_info().currsize == kept
 
 
 def test_lightnings_schedule():

@@ -77,7 +77,7 @@ def test_where_the_weights_lie_changes_no_bit(family, device, quantization, cpu_
         for share[0] in (0, 0.5, 0.5, 1, 0.2):
             result = engine.generate(**request)
             assert (result.images, result.text) == (expected.images, expected.text)
-            placements.add(engine._scheduler._runner._budget.describe())
+            placements.add(engine._core._scheduler._runner._budget.describe())
     assert "" in placements and len(placements) > 1
 
 
@@ -303,7 +303,7 @@ def test_widening_fp8_weights_is_counted(tiny, monkeypatch):
     for has_fp8 in (True, False):
         monkeypatch.setattr(Cpu, "has_fp8", has_fp8)
         with omni_rt.Engine(tiny, device="cpu", dtype="bfloat16", quantization="fp8") as engine:
-            overheads.append(engine._scheduler._runner._budget.step_overhead)
+            overheads.append(engine._core._scheduler._runner._budget.step_overhead)
     assert overheads == [0, 256 * 64 * (4 + 2)]
 
 
@@ -326,7 +326,7 @@ def test_advice_fits_the_case(tiny, quantization):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_soak_on_a_tiny_card(family, cpu_as_card):
     with omni_rt.Engine(family[0], device="cpu", quantization="fp8", memory_limit_gib=0.2) as engine:
-        outcomes, _ = soak(engine, Requests(engine._model, max_prompt_tokens=300, longest_side=400), 12)
+        outcomes, _ = soak(engine, Requests(engine._core.model, max_prompt_tokens=300, longest_side=400), 12)
     assert outcomes["finished"] > 6
 
 

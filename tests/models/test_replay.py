@@ -131,7 +131,7 @@ def test_a_replayed_encoder_sees_each_edits_own_source(tiny_editors, device, mon
     request = SMALL | {"prompt": "an edit", "num_inference_steps": 1}
     with omni_rt.Engine(tiny_editors["2511"], device=device) as engine:
         recorded = engine.generate(image=scene(64, 96, 0), **request).images
-        engine._scheduler._runner._budget.drop_caches()
+        engine._core._scheduler._runner._budget.drop_caches()
         engine.generate(image=scene(96, 64, 1), **request)
         assert engine.generate(image=scene(64, 96, 0), **request).images == recorded
 

@@ -84,7 +84,7 @@ def test_a_request_that_the_engine_refuses_is_a_400_and_holds_nothing(editor, mo
     edit = {"prompt": "x", "image": data_url(Image.new("RGB", (512, 16))), "size": "32x32"}
     monkeypatch.setattr("omni_rt.server.service.MAX_HELD_PIXELS", 512 * 16)
     with monkeypatch.context() as patch:
-        patch.setattr(editor.service._engine, "_queue", refuse)
+        patch.setattr(editor.service._engine, "submit", refuse)
         assert [editor.call(EDIT, edit | {"stream": stream}).status for stream in (False, True)] == [400, 400]
     assert editor.unfinished() == 0 and editor.call(EDIT, edit).status == 200
 
