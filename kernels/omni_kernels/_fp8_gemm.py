@@ -7,7 +7,7 @@ from torch import Tensor
 
 from omni_platforms import Tiles
 
-from ._launch import jit, multiplies_wide, on_device_of, product, tl
+from ._launch import cdiv, jit, multiplies_wide, on_device_of, product, tl
 
 BLOCK_K = 128
 GROUP_M = 8  # tiles of rows that run together, so that they share weights in the cache
@@ -58,7 +58,7 @@ def fp8_gemm(
     (M, K), N = x.shape, len(weight)
     operands = [None if t is None else t.contiguous() for t in (x, scales, weight, weight_scales, bias)]
     out = x.new_empty(M, N, dtype=torch.bfloat16)
-    programs = -(-M // tiles.rows) * -(-N // tiles.columns)
+    programs = cdiv(M, tiles.rows) * cdiv(N, tiles.columns)
     with on_device_of(x):
         _fp8_gemm_kernel[(programs,)](
             *operands,

@@ -86,6 +86,11 @@ def on_device_of(x: Tensor) -> AbstractContextManager[object]:
     return platform_of(x.device).activated()
 
 
+def cdiv(a: int, b: int) -> int:
+    """As `triton.cdiv`, which is missing where Triton is."""
+    return (a + b - 1) // b
+
+
 def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 

@@ -16,6 +16,7 @@ from ._checks import expect
 from ._custom_op import custom_op
 from ._launch import (
     await_inputs,
+    cdiv,
     jit,
     multiplies_wide,
     next_power_of_2,
@@ -171,7 +172,7 @@ def fused_linear(
     tiles = platform.matvec_tiles(x.dtype if x.dtype == torch.float32 else weight.dtype)
     bits = weight if weight_scales is None else weight.view(torch.int8)
     with on_device_of(x):
-        _fused_linear_kernel[(-(-len(weight) // tiles.rows),)](
+        _fused_linear_kernel[(cdiv(len(weight), tiles.rows),)](
             *(None if t is None else t.contiguous() for t in (normed, bits, bias, weight_scales)),
             *(out, len(x)),
             INPUTS=x.shape[1],

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._checks import expect
 from ._custom_op import custom_op, like_first
-from ._launch import jit, next_power_of_2, on_device_of, runs_triton, tl
+from ._launch import cdiv, jit, next_power_of_2, on_device_of, runs_triton, tl
 
 ELEMENTS_PER_TILE = 4096
 TILES_PER_CHUNK = 16
@@ -147,7 +147,7 @@ def group_norm(
     tile_rows = max(ELEMENTS_PER_TILE // block, 1)
     sizes = {"WIDTH": width, "ROWS": tile_rows, "BLOCK": block}
     members, chunk_rows = width // groups, tile_rows * TILES_PER_CHUNK
-    chunks = -(-rows // chunk_rows)
+    chunks = cdiv(rows, chunk_rows)
     by_chunk = [x.new_empty(width, chunks, dtype=torch.float32) for _ in range(2)]
     by_group = [x.new_empty(groups, dtype=torch.float32) for _ in range(2)]
     out = x if overwrite else torch.empty_like(x)
@@ -159,7 +159,7 @@ def group_norm(
             CHUNK_ROWS=chunk_rows,
             BLOCK=MERGE_BLOCK,
         )
-        _group_norm_kernel[(-(-rows // tile_rows),)](
+        _group_norm_kernel[(cdiv(rows, tile_rows),)](
             *(x, *by_group, weight.contiguous(), bias.contiguous(), out, rows, eps),
             SILU=silu,
             MEMBERS=members,

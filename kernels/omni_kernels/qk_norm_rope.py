@@ -11,6 +11,7 @@ from ._checks import INDICES, expect
 from ._custom_op import custom_op
 from ._launch import (
     await_inputs,
+    cdiv,
     dense_rows,
     jit,
     next_power_of_2,
@@ -242,7 +243,7 @@ def _qk_norm_rope(
     q, k, v = (x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v))
     block_heads = min(next_power_of_2(heads), HEADS_PER_PROGRAM)
     with on_device_of(q):
-        _qk_norm_rope_kernel[(count * -(-heads // block_heads),)](
+        _qk_norm_rope_kernel[(count * cdiv(heads, block_heads),)](
             *(q, k, v, rotation.contiguous(), dense_rows(q_weight), dense_rows(k_weight)),
             *(q_out, dense_rows(q_rows), kv_out, dense_rows(kv_rows), q_out.shape[0], kv_out.shape[0]),
             *(q.stride(0), k.stride(0), v.stride(0), eps),

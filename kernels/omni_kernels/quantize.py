@@ -10,7 +10,7 @@ from omni_platforms import platform_of
 
 from ._checks import INDICES, expect
 from ._custom_op import custom_op
-from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of
+from ._launch import cdiv, dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of
 from .swiglu import reference as swiglu
 
 ACTIVATIONS = {None: lambda x: x, "gelu": lambda x: F.gelu(x, approximate="tanh"), "swiglu": swiglu}
@@ -123,7 +123,7 @@ def quantize(
         return reference(x, rows, activation=activation)
 
     x, (values, scales) = dense_rows(x), _new_results(x, rows, activation=activation)
-    chunk = max(next_power_of_2(-(-values.shape[1] // MOST_CHUNKS)), 1024)
+    chunk = max(next_power_of_2(cdiv(values.shape[1], MOST_CHUNKS)), 1024)
     with on_device_of(x):
         _quantize_kernel[(len(values),)](
             *(x, dense_rows(rows), values, scales, len(x), x.stride(0)),

@@ -8,7 +8,17 @@ from torch import Tensor
 
 from ._checks import expect
 from ._custom_op import custom_op, like_first
-from ._launch import dense_rows, jit, next_power_of_2, on_device_of, runs_triton, tl, warps_of, without_triton
+from ._launch import (
+    cdiv,
+    dense_rows,
+    jit,
+    next_power_of_2,
+    on_device_of,
+    runs_triton,
+    tl,
+    warps_of,
+    without_triton,
+)
 
 ELEMENTS_PER_PROGRAM = 4096
 
@@ -60,7 +70,7 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, silu: bool = False
     block = next_power_of_2(width)
     rows_per_program = max(ELEMENTS_PER_PROGRAM // block, 1)
     with on_device_of(x):
-        _rms_norm_kernel[(-(-rows // rows_per_program),)](
+        _rms_norm_kernel[(cdiv(rows, rows_per_program),)](
             *(x, dense_rows(weight), out, rows, x.stride(0), eps),
             WIDTH=width,
             SILU=silu,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._checks import expect
 from ._custom_op import custom_op
-from ._launch import dense_rows, jit, on_device_of, runs_triton, tl, warps_of, without_triton
+from ._launch import cdiv, dense_rows, jit, on_device_of, runs_triton, tl, warps_of, without_triton
 
 BLOCK = 2048
 
@@ -40,7 +40,7 @@ def swiglu(x: Tensor) -> Tensor:
 
     x, out = dense_rows(x), x.new_empty(rows, width)
     with on_device_of(x):
-        _swiglu_kernel[(rows * -(-width // BLOCK),)](
+        _swiglu_kernel[(rows * cdiv(width, BLOCK),)](
             x, out, x.stride(0), WIDTH=width, BLOCK=BLOCK, num_warps=warps_of(256, x)
         )
     return out

@@ -76,6 +76,7 @@ def test_ranks_that_repeat_each_other_take_the_first_ones_token():
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("question", "penalty", "known"),
     [

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_platforms import Platform, platform_of
 
-from .._launch import TensorDescriptor, jit, multiplies_wide, next_power_of_2, on_device_of, product, tl
+from .._launch import TensorDescriptor, cdiv, jit, multiplies_wide, next_power_of_2, on_device_of, product, tl
 from .sequences import Sequences
 
 RECORDABLE = True
@@ -179,7 +179,7 @@ def run(
         inputs, strides = (q, k, v), (*q.stride()[:2], *k.stride()[:2], *v.stride()[:2])
     out = q.new_empty(q.shape)
     with on_device_of(q):
-        _attention_kernel[(-(-queries.longest // tiles.rows), heads, len(queries.offsets) - 1)](
+        _attention_kernel[(cdiv(queries.longest, tiles.rows), heads, len(queries.offsets) - 1)](
             *inputs,
             *(out, queries.offsets, keys.offsets, len(q), len(k), scale * math.log2(math.e), strides),
             HEADS=heads,

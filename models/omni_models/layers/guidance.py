@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from omni_kernels._launch import cdiv
 from omni_platforms.collectives import Group
 
 T = TypeVar("T")
@@ -16,7 +17,7 @@ def away_from(negative: Tensor, positive: Tensor, scale: float) -> Tensor:
 
 def own_branches(branches: Sequence[T], group: Group) -> list[T]:
     """This rank's branches. Where they do not divide among the ranks, the last is repeated."""
-    each = -(-len(branches) // group.size)
+    each = cdiv(len(branches), group.size)
     return [branches[min(group.rank * each + index, len(branches) - 1)] for index in range(each)]
 
 

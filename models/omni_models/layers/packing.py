@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni_kernels import Sequences
+from omni_kernels._launch import cdiv
 from omni_platforms.collectives import Group
 
 from ..context import Context
@@ -86,4 +87,4 @@ def _interleave(lengths: list[list[int]], context: Context) -> tuple[list[Tensor
 
 
 def round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
+    return cdiv(n, multiple) * multiple

@@ -7,12 +7,14 @@ from math import inf
 
 from torch import nn
 
+from omni_kernels._launch import cdiv
+
 SLOTS = 2  # for a stack's streamed layers: one is read while the next arrives
 ALIGNMENT = 512
 
 
 def aligned_size(module: nn.Module) -> int:
-    return -(-module.get_parameter("weight").nbytes // ALIGNMENT) * ALIGNMENT
+    return cdiv(module.get_parameter("weight").nbytes, ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(eq=False)
