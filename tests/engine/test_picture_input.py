@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from omni_models.errors import RequestError
 from omni_rt.pictures.decoding import count_pixels
-from omni_rt.pictures.input import read_mask, read_picture
+from omni_rt.pictures.input import read_mask, read_openai_mask, read_picture
 from pictures import scene
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8))
@@ -402,7 +402,7 @@ def test_a_closed_image_is_read_only_if_it_still_has_its_pixels():
     ids=["grey", "1-bit", "16-bit", "jpeg", "opaque", "alpha", "palette"],
 )
 def test_a_mask_marks_what_is_transparent_or_else_white(source):
-    mask = read_mask(source, "mask")
+    mask = read_openai_mask(source, "mask")  # `read_mask` would take half a sheet for paint, and refuse it
     assert mask == row("L", 0, 0, 255, 255) and read_mask(mask, "mask") == mask
 
 

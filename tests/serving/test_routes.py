@@ -11,7 +11,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from PIL import Image, ImageChops
+from PIL import Image, ImageChops, ImageOps
 
 import omni_rt
 from bagel_cases import CASES, CHECKPOINT
@@ -97,8 +97,9 @@ def test_an_edit_of_two_pictures_inside_a_mask(server, direct):
         extra_body={"seed": 3, **settings},
     )
     extra_args = {"cfg_interval": (0.1, 0.9), "flow_shift": 2}
+    clear = ImageOps.invert(mask.getchannel("A"))
     with pytest.warns(UserWarning, match="with a mask"):
-        expected = direct("123", image=[SOURCE, other], mask_image=mask, seed=3, extra_args=extra_args)
+        expected = direct("123", image=[SOURCE, other], mask_image=clear, seed=3, extra_args=extra_args)
     edited = opened(reply.data[0].b64_json)
     assert_same_picture(edited, expected.images[0])
     assert edited.crop((0, 0, 256, 16)).tobytes() == SOURCE.crop((0, 0, 256, 16)).tobytes()
