@@ -28,7 +28,7 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -q -m gpu
 
 # The product at its real sizes, from files on disk. Needs an 80 GB GPU, 64 GiB of free memory, and 55 GiB
-# in FULL_SIZE_DIR. Each part takes under eight minutes; the Qwen-Image parts need full-size-write's folders.
+# in FULL_SIZE_DIR. The Qwen-Image parts need full-size-write's folders.
 export FULL_SIZE_DIR ?= .full-size
 SMALL_CARD := $(addprefix full-size-,qwen_draws qwen_edits glm bagel)
 FULL_SIZE := full-size-write full-size-command-line $(SMALL_CARD) full-size-linears
