@@ -195,17 +195,22 @@ def test_streaming_ends_with_the_request_that_needed_it_or_is_refused(cpu_as_car
     assert budget.holds(["blocks"])
 
 
-def test_a_large_picture_does_not_crowd_out_its_prior(cpu_as_card):
+def test_a_large_picture_does_not_crowd_out_its_prior(cpu_as_card, monkeypatch):
     stacks = [
         Stack(x, x, [nn.Linear(128, 1) for _ in range(40)], repeated=True) for x in ("prior", "denoiser")
     ]
     budget = Budget()
-    with budget.loading(stacks, 50 * 512, Workspace(kept=30 * 512), cpu_as_card, Group()):
+    with budget.loading(stacks, 50 * 512, Workspace(kept=5 * 512), cpu_as_card, Group()):
         pass
     budget.prepare(Workspace(kept=45 * 512, after_prior=40 * 512))
     assert budget.holds(["prior"])
     budget.after_prior()
     assert budget.placement.size <= 5 * 512
+
+    budget.prepare(Workspace())
+    monkeypatch.setattr(Cpu, "free_memory", lambda self: 0)
+    with pytest.raises(omni_rt.EngineError, match="would have to wait on the host"):
+        budget.prepare(Workspace(kept=45 * 512, after_prior=40 * 512))
 
 
 def test_glm_image_takes_the_denoisers_room_only_after_its_prior(glm_engine, monkeypatch):

@@ -90,9 +90,8 @@ class Budget:
     def _with_overhead(self, need: Workspace) -> Workspace:
         return need._replace(step=need.step + self.step_overhead)
 
-    @contextmanager
-    def _moving(self, for_weights: int) -> Iterator[Placement]:
-        placement, free = Placement(self._stacks, for_weights), platform_of(torch.device("cpu")).free_memory()
+    def _check_host(self, placement: Placement) -> None:
+        free = platform_of(torch.device("cpu")).free_memory()
         if (more := placement.on_host - (self.placement.on_host if self.placement else 0)) > free:
             remedies = ["free some of the host's memory"]
             if self.placement is not None:
@@ -103,6 +102,11 @@ class Budget:
                 f"{more / 2**30:.1f} GiB more of the weights would have to wait on the host, which has "
                 f"{free / 2**30:.1f} GiB free; {advise(self._quantization, *remedies)}"
             )
+
+    @contextmanager
+    def _moving(self, for_weights: int) -> Iterator[Placement]:
+        placement = Placement(self._stacks, for_weights)
+        self._check_host(placement)
         self._for_weights: float = inf  # so that the next request tries again if this fails
         self.placement = placement
         self.drop_caches()
@@ -122,7 +126,9 @@ class Budget:
     def prepare(self, need: Workspace) -> None:
         """Before a request. One that does not fit in `spare` must run alone."""
         need, self._deferred = self._with_overhead(need), None
-        if need.after_prior and self._divide(need)[0] < self._unstreamed:
+        for_weights, _ = self._divide(need)
+        if need.after_prior and for_weights < self._unstreamed:
+            self._check_host(Placement(self._stacks, for_weights))  # now, before the prior's work
             # The prior would stream its weights for every token, so the denoiser gets its room afterwards.
             need, self._deferred = Workspace(kept=need.total - need.after_prior), need
         self._make_room(need)
