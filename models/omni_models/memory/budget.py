@@ -159,11 +159,8 @@ class Budget:
             is_short = is_short or not self._find(need.passing + growth)
             self.is_crowded = not self._find(need.total + need.step)  # a request may record two graphs
         self._recorded = self._recording_failed = False
-        flags = torch.tensor([is_short, self.is_crowded], dtype=torch.int32)
-        if self._everyone.size > 1:
-            flags = self._everyone.gather(flags.to(self._platform.device)).amax(0)
-        is_short, self.is_crowded = map(bool, flags.tolist())
-        if is_short:
+        self.is_crowded = self._everyone.any(self.is_crowded, self._platform.device)
+        if self._everyone.any(is_short, self._platform.device):
             self.drop_caches()
 
     def reclaim(self) -> int:
