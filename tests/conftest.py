@@ -20,6 +20,7 @@ with mock.patch.dict(os.environ, {} if HAS_GPU else {"TRITON_INTERPRET": "1"}):
         import interpreting
 
         interpreting.drop_idle_work()
+        interpreting.support_descriptor_add()
 
 # A shell's background job ignores Ctrl-C, and so would the programs that we send it to.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
@@ -62,6 +63,31 @@ def triton_device(monkeypatch):
         return torch.device("cuda", 0)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     return torch.device("cpu")
+
+
+@pytest.fixture
+def fp8_device(triton_device, monkeypatch):
+    """`triton_device`, made to take the FP8 paths even if it is a CPU."""
+    from triton.runtime import interpreter
+
+    from omni_platforms import MatmulConfig, platform_of
+    from omni_platforms.cpu import Cpu
+
+    monkeypatch.setattr(type(platform_of(triton_device)), "has_fp8", True)
+    monkeypatch.setattr(
+        Cpu, "fp8_tiles", lambda self: MatmulConfig(16, 128, num_warps=4, num_stages=1, persistent=True)
+    )
+    monkeypatch.setattr(Cpu, "num_sms", 3)
+    convert = interpreter._convert_float
+
+    def as_hardware_does(x, source, target, rounding):
+        """When it rounds to FP8, the interpreter drops a carry into the exponent."""
+        if not (source.is_fp32() and target.is_fp8()):
+            return convert(x, source, target, rounding)
+        return torch.tensor(x).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", as_hardware_does)
+    return triton_device
 
 
 @pytest.fixture

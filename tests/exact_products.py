@@ -16,17 +16,22 @@ def whole_numbers(x, dtype):
     return storage.as_strided(x.shape, x.stride(), x.storage_offset()).copy_(values.round())
 
 
-def check_product(product, device, dtype, make, shape, activation, has_bias):
+def exact_operands(device, dtype, make, shape, has_bias):
+    """Return a product's operands, and its result in float64."""
     rows, out_features, in_features = shape
     x = whole_numbers(make(device, rows, in_features), dtype)
     weight = whole_numbers(make(device, out_features, in_features), dtype)
     scales = make(device, rows, extreme=True).float().abs()
     weight_scales = make(device, out_features).float().abs() / (900 if dtype == torch.int8 else 1)
     bias = make(device, out_features) if has_bias else None
-
-    got = product(x, scales, weight, weight_scales, bias, activation=activation)
-
     linear = x.double() @ weight.double().T * scales[:, None] * weight_scales + (bias if has_bias else 0)
+    return (x, scales, weight, weight_scales, bias), linear
+
+
+def check_product(product, device, dtype, make, shape, activation, has_bias):
+    operands, linear = exact_operands(device, dtype, make, shape, has_bias)
+    got = product(*operands, activation=activation)
+
     exact = linear
     tanh_factor = torch.zeros_like(linear)
     if activation == "swiglu":

@@ -12,7 +12,9 @@ from .decode_attention import decode_attention
 from .dequantize_gguf import dequantize_gguf
 from .diffusers_patch import patch_diffusers, unpatch_diffusers
 from .fp8_linear import fp8_linear
+from .fp8_linear_gelu import fp8_linear_gelu
 from .fused_linear import fused_linear
+from .gated_residual_linear import gated_residual_linear
 from .group_norm import group_norm
 from .int4_linear import int4_linear
 from .int8_linear import int8_linear
@@ -36,7 +38,9 @@ __all__ = [
     "decode_attention",
     "dequantize_gguf",
     "fp8_linear",
+    "fp8_linear_gelu",
     "fused_linear",
+    "gated_residual_linear",
     "group_norm",
     "int4_linear",
     "int8_linear",

@@ -1,10 +1,14 @@
-"""Our 8-bit matmul, for FP8 and INT8. Its epilogue applies the scales, the bias and an activation.
+"""Our 8-bit matmul, for FP8 and INT8. Its epilogue applies the scales, the bias and an activation, and
+then hands each tile to an `Epilogue`, which stores it.
 
 It has two paths, which differ in how tiles are loaded and stored. The persistent one uses tensor descriptors,
 which need Hopper's TMA. The other uses pointers, and suits every other GPU and small batches.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,14 +17,32 @@ from torch import Tensor
 from omni_platforms import MatmulConfig, platform_of
 
 from ._checks import check_tensor
-from ._device_functions import dot, zero_accumulator
-from ._launch import TensorDescriptor, cdiv, contiguous, device_guard, jit, needs_fp32_dot, tl, tma_aligned
+from ._device_functions import dot, pdl_launch_dependents, pdl_wait, zero_accumulator
+from ._launch import (
+    TensorDescriptor,
+    cdiv,
+    contiguous,
+    device_guard,
+    jit,
+    needs_fp32_dot,
+    pdl_options,
+    tl,
+    tma_aligned,
+)
 from .quantize import ACTIVATIONS, check_activation, width_after
 
 SIZE_MULTIPLE = 16  # Tensor descriptors and the vendors' libraries need a weight's sizes to be multiples.
 # This many row tiles run together, so that they share weights in L2.
 PERSISTENT_GROUP_M = 16
 POINTER_GROUP_M = 8
+
+
+class Epilogue(NamedTuple):
+    """The Triton function `function(tile, start_m, start_n, M, N, out, args)` gets each float32 tile."""
+
+    function: Callable
+    out: Tensor | None  # a dense [M, N] matrix for `store_tile`
+    args: tuple = ()
 
 
 def reference(
@@ -124,39 +146,83 @@ def _compute_pid(
 
 
 @jit
-def _split_columns(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def split_columns(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return the left and right halves of a tile."""
     return tl.split(x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1))
+
+
+@jit
+def tile_pointers(
+    ptr: tl.tensor, tile: tl.tensor, start_m: tl.tensor, start_n: tl.tensor, M: tl.tensor, N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the pointers to a tile of a dense [M, N] matrix, and their mask."""
+    offs_m = start_m.to(tl.int64) + tl.arange(0, tile.shape[0])[:, None]
+    offs_n = start_n + tl.arange(0, tile.shape[1])[None, :]
+    return ptr + offs_m * N + offs_n, (offs_m < M) & (offs_n < N)
+
+
+@jit
+def store_tile(
+    tile: tl.tensor, start_m: tl.tensor, start_n: tl.tensor, M: tl.tensor, N: tl.constexpr, out: tl.tensor
+) -> None:
+    """`out` is a pointer, or a descriptor of whole or half tiles. The tile is cast to its type."""
+    if isinstance(out, tl.tensor):
+        out_ptrs, mask = tile_pointers(out, tile, start_m, start_n, M, N)
+        tl.store(out_ptrs, tile, mask=mask)
+    elif out.block_shape[1] == tile.shape[1]:
+        out.store([start_m, start_n], tile.to(out.dtype))
+    else:
+        left, right = split_columns(tile.to(out.dtype))
+        out.store([start_m, start_n], left)
+        out.store([start_m, start_n + left.shape[1]], right)
+
+
+@jit
+def _plain_epilogue(
+    tile: tl.tensor,
+    start_m: tl.tensor,
+    start_n: tl.tensor,
+    M: tl.tensor,
+    N: tl.constexpr,
+    out: tl.tensor,
+    args: tl.tuple,
+) -> None:
+    store_tile(tile, start_m, start_n, M, N, out)
 
 
 @jit(do_not_specialize=["M"])
 def _persistent_linear_kernel(
     x_desc: tl.tensor_descriptor,  # [M, K]
     weight_desc: tl.tensor_descriptor,  # [2, N, K] for SwiGLU's gate and up; otherwise [1, N, K]
-    out_desc: tl.tensor_descriptor,  # [M, N]
+    out: tl.tensor_descriptor,  # [M, N], or None
     scales_ptr: tl.tensor,
     weight_scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    epilogue_args: tl.tuple,
     M: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     FAST_TANH: tl.constexpr,
     FP32_DOT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     GROUP_M: tl.constexpr,
-    NUM_SMS: tl.constexpr,
+    NUM_PROGRAMS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """Each program takes every NUM_SMS-th tile. For SwiGLU, a tile's halves are gate and up columns."""
+    """Each program takes every NUM_PROGRAMS-th tile. For SwiGLU, a tile's halves are gate and up columns."""
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
     BLOCK_OUT: tl.constexpr = BLOCK_N // 2 if ACTIVATION == "swiglu" else BLOCK_N
     NUM_PID_N: tl.constexpr = (N + BLOCK_OUT - 1) // BLOCK_OUT
     num_pid_m = tl.cdiv(M, BLOCK_M)
     # Flattening lets the next tile's loads run during this tile's epilogue. The loads then run ahead
     # with `tile_id`, so the epilogue counts the same tiles in a variable of its own.
-    epilogue_tile_id = tl.program_id(0) - NUM_SMS
-    for tile_id in tl.range(tl.program_id(0), num_pid_m * NUM_PID_N, NUM_SMS, flatten=True):
+    epilogue_tile_id = tl.program_id(0) - NUM_PROGRAMS
+    for tile_id in tl.range(tl.program_id(0), num_pid_m * NUM_PID_N, NUM_PROGRAMS, flatten=True):
         pid_m, pid_n = _compute_pid(tile_id, num_pid_m, NUM_PID_N, GROUP_M)
         acc = zero_accumulator([BLOCK_M, BLOCK_N], x_desc.dtype)
         for k in range((K + BLOCK_K - 1) // BLOCK_K):
@@ -164,27 +230,23 @@ def _persistent_linear_kernel(
             weight = weight_desc.load([0, pid_n * BLOCK_OUT, k * BLOCK_K]).reshape(BLOCK_N, BLOCK_K)
             acc = dot(x, weight.T, acc, FP32_DOT)
 
-        epilogue_tile_id += NUM_SMS
+        epilogue_tile_id += NUM_PROGRAMS
         pid_m, pid_n = _compute_pid(epilogue_tile_id, num_pid_m, NUM_PID_N, GROUP_M)
         start_m = pid_m * BLOCK_M
         offs_m = start_m + tl.arange(0, BLOCK_M)
         start_n = pid_n * BLOCK_OUT
         offs_n = start_n + tl.arange(0, BLOCK_N) % BLOCK_OUT
         weight_rows = offs_n + tl.arange(0, BLOCK_N) // BLOCK_OUT * N  # Up rows lie N after their gate rows.
-        out = _scale_and_add_bias(
+        tile = _scale_and_add_bias(
             acc, scales_ptr + offs_m, offs_m < M, weight_scales_ptr, bias_ptr, weight_rows, offs_n < N
         )
 
+        if ACTIVATION == "gelu":
+            tile = _gelu(tile, FAST_TANH)
         if ACTIVATION == "swiglu":
-            gate, up = _split_columns(out)
-            out_desc.store([start_m, start_n], (_silu(gate, FAST_TANH) * up).to(tl.bfloat16))
-        else:
-            if ACTIVATION == "gelu":
-                out = _gelu(out, FAST_TANH)
-            # Stores pass through shared memory, which holds only half of a tile.
-            left, right = _split_columns(out.to(tl.bfloat16))
-            out_desc.store([start_m, start_n], left)
-            out_desc.store([start_m, start_n + BLOCK_OUT // 2], right)
+            gate, up = split_columns(tile)
+            tile = _silu(gate, FAST_TANH) * up
+        EPILOGUE(tile, start_m, start_n, M, N, out, epilogue_args)
 
 
 @jit(do_not_specialize=["M"])
@@ -194,19 +256,24 @@ def _pointer_linear_kernel(
     weight_ptr: tl.tensor,  # [N, K], or for SwiGLU [2 * N, K] with the gate first
     weight_scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    out_ptr: tl.tensor,  # [M, N]
+    out: tl.tensor,  # [M, N], or None
+    epilogue_args: tl.tuple,
     M: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     FAST_TANH: tl.constexpr,
     FP32_DOT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     GROUP_M: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Each program takes one tile. For SwiGLU, a tile's columns are gate and up in turn."""
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
     NUM_WEIGHT_ROWS: tl.constexpr = 2 * N if ACTIVATION == "swiglu" else N
     num_pid_m = tl.cdiv(M, BLOCK_M)
     num_pid_n = tl.cdiv(NUM_WEIGHT_ROWS, BLOCK_N)
@@ -229,18 +296,77 @@ def _pointer_linear_kernel(
         weight = tl.load(weight_ptrs, mask=mask_n[:, None] & (offs_k < K), other=0.0)
         acc = dot(x, weight.T, acc, FP32_DOT)
 
-    out = _scale_and_add_bias(
+    tile = _scale_and_add_bias(
         acc, scales_ptr + offs_m, mask_m, weight_scales_ptr, bias_ptr, weight_rows, mask_n
     )
     if ACTIVATION == "gelu":
-        out = _gelu(out, FAST_TANH)
+        tile = _gelu(tile, FAST_TANH)
     if ACTIVATION == "swiglu":
-        gate, up = tl.split(out.reshape(BLOCK_M, BLOCK_N // 2, 2))
-        out = _silu(gate, FAST_TANH) * up
-        offs_n = pid_n.to(tl.int64) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-        mask_n = offs_n < N
-    out_ptrs = out_ptr + offs_m[:, None] * N + offs_n[None, :]
-    tl.store(out_ptrs, out, mask=mask_m[:, None] & mask_n[None, :])
+        gate, up = tl.split(tile.reshape(BLOCK_M, BLOCK_N // 2, 2))
+        tile = _silu(gate, FAST_TANH) * up
+    EPILOGUE(tile, pid_m * BLOCK_M, pid_n * tile.shape[1], M, N, out, epilogue_args)
+
+
+def launch(
+    x: Tensor,
+    scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    config: MatmulConfig,
+    epilogue: Epilogue,
+) -> None:
+    """The caller has checked the operands, and that the weight `has_aligned_sizes`."""
+    platform = platform_of(x.device)
+    M, K = x.shape
+    N = width_after(activation, len(weight))
+    out = epilogue.out
+    common_arguments = {
+        "scales_ptr": scales.contiguous(),
+        "weight_scales_ptr": weight_scales.contiguous(),
+        "bias_ptr": contiguous(bias),
+        "epilogue_args": epilogue.args,
+        "M": M,
+        "N": N,
+        "K": K,
+        "ACTIVATION": activation,
+        "EPILOGUE": epilogue.function,
+        "FAST_TANH": platform.has_fast_tanh,
+        "FP32_DOT": needs_fp32_dot(x),
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+        **pdl_options(x),
+    }
+    with device_guard(x):
+        if config.persistent:
+            projections = tma_aligned(weight).unflatten(0, (-1, N))
+            weight_block = [len(projections), config.block_n // len(projections), config.block_k]
+            if out is not None:
+                # Stores pass through shared memory, which has room for a tile of bytes.
+                out_block = [config.block_m, config.block_n // out.element_size()]
+                out = TensorDescriptor.from_tensor(out, out_block)
+            num_programs = platform.num_sms * config.programs_per_sm
+            _persistent_linear_kernel[(num_programs,)](
+                x_desc=TensorDescriptor.from_tensor(tma_aligned(x), [config.block_m, config.block_k]),
+                weight_desc=TensorDescriptor.from_tensor(projections, weight_block),
+                out=out,
+                GROUP_M=PERSISTENT_GROUP_M,
+                NUM_PROGRAMS=num_programs,
+                **common_arguments,
+            )
+        else:
+            num_tiles = cdiv(M, config.block_m) * cdiv(len(weight), config.block_n)
+            _pointer_linear_kernel[(num_tiles,)](
+                x_ptr=x.contiguous(),
+                weight_ptr=weight.contiguous(),
+                out=out,
+                GROUP_M=POINTER_GROUP_M,
+                **common_arguments,
+            )
 
 
 def scaled_mm(
@@ -252,45 +378,7 @@ def scaled_mm(
     activation: str | None,
     config: MatmulConfig,
 ) -> Tensor:
-    """Compute `reference`. The caller has checked the operands, and that the weight `has_aligned_sizes`."""
-    platform = platform_of(x.device)
+    """Compute `reference`."""
     out = empty_output(x, scales, weight, activation=activation)
-    M, N = out.shape
-    common_arguments = {
-        "scales_ptr": scales.contiguous(),
-        "weight_scales_ptr": weight_scales.contiguous(),
-        "bias_ptr": contiguous(bias),
-        "M": M,
-        "N": N,
-        "K": x.shape[1],
-        "ACTIVATION": activation,
-        "FAST_TANH": platform.has_fast_tanh,
-        "FP32_DOT": needs_fp32_dot(x),
-        "BLOCK_M": config.block_m,
-        "BLOCK_N": config.block_n,
-        "BLOCK_K": config.block_k,
-        "num_warps": config.num_warps,
-        "num_stages": config.num_stages,
-    }
-    with device_guard(x):
-        if config.persistent:
-            projections = tma_aligned(weight).unflatten(0, (-1, N))
-            weight_block = [len(projections), config.block_n // len(projections), config.block_k]
-            _persistent_linear_kernel[(platform.num_sms,)](
-                x_desc=TensorDescriptor.from_tensor(tma_aligned(x), [config.block_m, config.block_k]),
-                weight_desc=TensorDescriptor.from_tensor(projections, weight_block),
-                out_desc=TensorDescriptor.from_tensor(out, [config.block_m, config.block_n // 2]),
-                GROUP_M=PERSISTENT_GROUP_M,
-                NUM_SMS=platform.num_sms,
-                **common_arguments,
-            )
-        else:
-            num_tiles = cdiv(M, config.block_m) * cdiv(len(weight), config.block_n)
-            _pointer_linear_kernel[(num_tiles,)](
-                x_ptr=x.contiguous(),
-                weight_ptr=weight.contiguous(),
-                out_ptr=out,
-                GROUP_M=POINTER_GROUP_M,
-                **common_arguments,
-            )
+    launch(x, scales, weight, weight_scales, bias, activation, config, Epilogue(_plain_epilogue, out))
     return out

@@ -1,7 +1,7 @@
 """A linear layer on FP8 inputs and weights, with an optional activation after it.
 
 Without an activation, the matmul goes to the vendor's library, or to `_scaled_mm` where that library fails.
-With one, `_scaled_mm` is a tenth slower than the library, but it applies the activation in its epilogue. That
+With one, `_scaled_mm` applies the activation in its epilogue. That takes a tenth longer, but it
 saves writing the widest tensor of a transformer block and reading it back.
 """
 
@@ -25,7 +25,7 @@ def multiplies_fp8(weight: Tensor) -> bool:
 def _without_activation(
     x: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None
 ) -> Tensor:
-    config = platform_of(x.device).fp8_gemm_tiles(len(x))
+    config = platform_of(x.device).fp8_gemm_tiles(len(x), len(weight))
     if config is None:  # The vendor's library can be trusted with this shape.
         library_gemm = without_triton("fp8_linear", reference, x)
         return library_gemm(x, scales, weight, weight_scales, bias)

@@ -33,5 +33,5 @@ def int8_linear(
         return reference(x, scales, weight, weight_scales, bias, activation=activation)
     if len(x) <= MAX_DECODE_ROWS and activation != "gelu":  # The decode kernel has only SwiGLU.
         return decode_matmul(x, weight, bias, weight_scales, gated=activation == "swiglu", x_scales=scales)
-    config = platform_of(x.device).int8_tiles(len(x))
+    config = platform_of(x.device).int8_tiles(len(x), len(weight))
     return scaled_mm(x, scales, weight, weight_scales, bias, activation, config)

@@ -48,7 +48,7 @@ class Sample(NamedTuple):
 
     @property
     def quantizes(self) -> bool:
-        return self.op == "quantize" or self.op.endswith(("_fp8", "_int8"))
+        return self.op in ("quantize", "fp8_linear_gelu") or self.op.endswith(("_fp8", "_int8"))
 
     def map(self, transform: Callable[[Tensor], Tensor]) -> "Sample":
         return tree_map_only(Tensor, transform, self)
@@ -132,6 +132,9 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
         arguments = (fp8_x, x_scales, fp8_weight, weight_scales, bias)
         for activation in ACTIVATIONS:
             yield Sample("fp8_linear", activation or "", arguments, {"activation": activation})
+        yield Sample("fp8_linear_gelu", "", arguments, {})
+        gated: tuple[Tensor, ...] = (randn(NUM_ROWS, out_features), randn(2, out_features), modulation_index)
+        yield Sample("gated_residual_linear", "FP8, two sets", (*arguments, *gated), {})
 
     # INT8.
     yield Sample("modulated_norm_int8", "gated", (x, shift[0], scale[0], update, gate[0]), {})
@@ -145,6 +148,8 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
         yield Sample("int8_linear", "1 row, swiglu", arguments, {"activation": "swiglu"})
         arguments = (int8_x, x_scales, int8_weight, weight_scales, bias)
         yield Sample("int8_linear", "", arguments, {})
+        gated = (randn(NUM_ROWS, out_features), randn(out_features))
+        yield Sample("gated_residual_linear", "INT8", (*arguments, *gated), {})
     else:
         yield Sample(
             "fused_linear", "1 row, INT8 weights", (x[:1], int8_weight), {"weight_scales": weight_scales}

@@ -33,6 +33,7 @@ class MatmulConfig(TileConfig):
 
     block_k: int = 128
     persistent: bool = False  # The persistent kernel needs tensor descriptors.
+    programs_per_sm: int = 1  # of the persistent kernel
 
 
 @dataclass(frozen=True)
@@ -189,14 +190,14 @@ class Platform(ABC):
         return TileConfig(block_m=32, block_n=256, num_warps=4, num_stages=2)
 
     def fp8_tiles(self) -> MatmulConfig | None:
-        """Return the tile of the FP8 matmul with a fused activation, or None if fusing is no known gain."""
+        """Return the tile of the FP8 matmul with a fused epilogue, or None if fusing is no known gain."""
         return None
 
-    def fp8_gemm_tiles(self, rows: int) -> MatmulConfig | None:
+    def fp8_gemm_tiles(self, rows: int, out_features: int) -> MatmulConfig | None:
         """Return the tile of our plain FP8 matmul, or None if the vendor's library can be trusted."""
         return None
 
-    def int8_tiles(self, rows: int) -> MatmulConfig:
+    def int8_tiles(self, rows: int, out_features: int) -> MatmulConfig:
         """Return the tile of the INT8 matmul."""
         return MatmulConfig(block_m=64, block_n=64, block_k=64, num_warps=4, num_stages=2)
 

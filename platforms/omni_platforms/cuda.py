@@ -24,6 +24,14 @@ MAX_SMALL_FP8_ROWS = 256
 SMALL_TILE = MatmulConfig(block_m=64, block_n=64, num_warps=4, num_stages=5)
 MEDIUM_TILE = MatmulConfig(block_m=128, block_n=128, num_warps=8, num_stages=3)
 HOPPER_TILE = MatmulConfig(block_m=128, block_n=256, num_warps=8, num_stages=4, persistent=True)
+# Triton waits for each INT8 dot before it starts the next. A second program on the SM fills those gaps.
+HOPPER_INT8_TILE = MatmulConfig(
+    block_m=128, block_n=128, num_warps=4, num_stages=3, persistent=True, programs_per_sm=2
+)
+SMALL_WIDE_TILE = MatmulConfig(block_m=64, block_n=128, num_warps=4, num_stages=4)
+MIN_WIDE_FEATURES = 8192  # With fewer, wide tiles would leave SMs idle.
+SMALL_DEEP_TILE = MatmulConfig(block_m=64, block_n=64, block_k=256, num_warps=4, num_stages=5)
+MAX_DEEP_TILE_ROWS = 128  # An SM holds one deep tile, so more rows would take a second wave.
 # SDPA's backend flags are process-wide, so two engines could otherwise restore them out of order.
 _SDPA_FLAGS_LOCK = threading.RLock()
 
@@ -111,18 +119,26 @@ class Cuda(Gpu):
     def fp8_tiles(self) -> MatmulConfig | None:
         return HOPPER_TILE if self._properties.major == HOPPER else None
 
-    def fp8_gemm_tiles(self, rows: int) -> MatmulConfig | None:
+    def fp8_gemm_tiles(self, rows: int, out_features: int) -> MatmulConfig | None:
         if rows <= MAX_SMALL_FP8_ROWS:
-            return SMALL_TILE
+            return self._small_tile(rows, out_features)
         # Before torch 2.12, Ada's row-wise `_scaled_mm` ignores the current stream (pytorch issue 177651).
         if self._capability == ADA_CAPABILITY and torch.__version__ < "2.12":
             return MEDIUM_TILE
         return None
 
-    def int8_tiles(self, rows: int) -> MatmulConfig:
+    def int8_tiles(self, rows: int, out_features: int) -> MatmulConfig:
         if rows <= MAX_SMALL_INT8_ROWS:
+            return self._small_tile(rows, out_features)
+        return HOPPER_INT8_TILE if self._properties.major == HOPPER else MEDIUM_TILE
+
+    def _small_tile(self, rows: int, out_features: int) -> MatmulConfig:
+        """With few rows, a matmul waits for its weights, so the tile should keep many bytes in flight."""
+        if self._properties.major != HOPPER:
             return SMALL_TILE
-        return HOPPER_TILE if self._properties.major == HOPPER else MEDIUM_TILE
+        if out_features >= MIN_WIDE_FEATURES:
+            return SMALL_WIDE_TILE
+        return SMALL_DEEP_TILE if rows <= MAX_DEEP_TILE_ROWS else SMALL_TILE
 
     def attention_preference(self) -> tuple[str, ...]:
         if self._properties.major < AMPERE:

@@ -57,9 +57,9 @@ class Rocm(Gpu):
         block_n = 512 // max(dtype.itemsize, 2)  # FP8 is upcast to 2 bytes before the dot.
         return TileConfig(block_m=16, block_n=block_n, num_warps=4, num_stages=2)
 
-    def int8_tiles(self, rows: int) -> MatmulConfig:
+    def int8_tiles(self, rows: int, out_features: int) -> MatmulConfig:
         if rows <= MAX_SMALL_INT8_ROWS:
-            return super().int8_tiles(rows)
+            return super().int8_tiles(rows, out_features)
         return MatmulConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=2)
 
     def attention_preference(self) -> tuple[str, ...]:

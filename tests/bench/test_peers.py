@@ -219,7 +219,11 @@ def assert_flash_attention_compiles_to_the_same_velocity(family, grid, context):
     assert graphs
     for graph in graphs:
         assert "omni_bench.flash_attention" in graph.code
-        assert "scaled_dot_product_attention" not in graph.code
+        # Only a call with a mask, as Qwen-Image 2.1's text has, is left to torch.
+        for node in graph.graph.nodes:
+            if node.target is torch.nn.functional.scaled_dot_product_attention:
+                _query, _key, _value, mask = node.args
+                assert mask is not None
     assert relative_error(actual, expected) < 0.01
 
 

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from omni_kernels.quantize import is_fp8
-from omni_kernels.samples import samples
+from omni_kernels.samples import NUM_ROWS, samples
 from omni_platforms.cuda import Cuda
 from posing import GPUS, posing_as_gpu
 
@@ -57,10 +57,11 @@ def compile_only(kernel, *args, warmup, **kwargs):
 
 
 def with_more_rows(product):
-    x, scales, *others = product.arguments
-    return product._replace(
-        arguments=(x.repeat(64, 1), scales.repeat(64), *others), options={"activation": "swiglu"}
-    )
+    def repeat(x):
+        return torch.cat([x] * 64) if len(x) == NUM_ROWS else x
+
+    options = {"activation": "swiglu"} if product.op == "int8_linear" else {}
+    return product.map(repeat)._replace(options=options)
 
 
 def samples_to_compile(real):
@@ -79,15 +80,17 @@ def samples_to_compile(real):
     large_products = [
         with_more_rows(sample)
         for sample in bfloat16_samples
-        if sample.op == "int8_linear" and not sample.form
+        if sample.op == "gated_residual_linear" or (sample.op == "int8_linear" and not sample.form)
     ]
     return [*bfloat16_samples, *large_products, *float32_samples.values()]
 
 
-def runs_vendor_library(op, platform):
-    if op == "fp8_linear":
-        return not platform.has_fp8 or platform.fp8_gemm_tiles(rows=1) is None
-    return op == "linear_gelu"
+def runs_vendor_library(sample, platform):
+    x = sample.arguments[0]
+    if is_fp8(x):
+        tiles = platform.fp8_gemm_tiles(len(x), len(sample.arguments[2])) or platform.fp8_tiles()
+        return not platform.has_fp8 or tiles is None
+    return sample.op == "linear_gelu"
 
 
 def main(gpu, real):
@@ -104,7 +107,7 @@ def main(gpu, real):
             )
         )
         for sample in to_compile:
-            if runs_vendor_library(sample.op, platform):
+            if runs_vendor_library(sample, platform):
                 continue
             sample = sample.map(lambda x: as_on_gpu(x, platform.fp8_dtype))
             options = {"backend": "triton"} if sample.op == "attention" else {}

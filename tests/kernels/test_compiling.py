@@ -35,9 +35,10 @@ def compile_for(name, shapes):
     return [json.loads(line) for line in output.splitlines()]
 
 
-def modules_with_kernels():
+def modules_with_kernels(name):
     files = Path(omni_kernels.__file__).parent.rglob("*.py")
-    return {file.stem for file in files if "kernel[" in file.read_text()}
+    modules = {file.stem for file in files if "kernel[" in file.read_text()}
+    return modules if name == "sm_90" else modules - {"fp8_linear_gelu"}  # Only Hopper uses that epilogue.
 
 
 @pytest.mark.parametrize("name", long_except(QUICK_GPUS, GPUS))
@@ -45,7 +46,7 @@ def modules_with_kernels():
 def test_every_kernel_compiles_and_fits(name, shapes):
     gpu = GPUS[name]
     kernels = compile_for(name, shapes)
-    assert {kernel["kernel"].partition(".")[0] for kernel in kernels} == modules_with_kernels()
+    assert {kernel["kernel"].partition(".")[0] for kernel in kernels} == modules_with_kernels(name)
     assert any(kernel["kernel"] == PERSISTENT_MATMUL for kernel in kernels) == (name == "sm_90")
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * gpu.shared_kib, kernel

@@ -66,7 +66,8 @@ def test_the_rest_goes_to_torch(triton_device, packed_calls, shapes, options):
     got = scaled_dot_product_attention(*inputs(triton_device, **shapes), **options)
     expected = F.scaled_dot_product_attention(*inputs(triton_device, **shapes), **options)
     assert not packed_calls
-    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    # On a GPU, torch itself gives NaN for a scale that is not positive.
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_gradients_autocast_other_devices_and_errors_are_torchs(triton_device):

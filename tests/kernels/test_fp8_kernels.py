@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.torch_version import TorchVersion
-from triton.runtime import interpreter
 
 import omni_kernels
 from exact_products import check_product
@@ -14,7 +13,6 @@ from marks import examples_divided_by
 from omni_kernels import fp8_linear, fused_linear, quantize
 from omni_kernels.fp8_linear import reference
 from omni_platforms import MatmulConfig, platform_of
-from omni_platforms.cpu import Cpu
 from omni_rt.cli.selftest import relative_error
 from posing import GPUS, posing_as_gpu
 from tensor_strategies import TensorFactory, assert_within_one_ulp, tensor_factories
@@ -23,23 +21,8 @@ fewer_examples = examples_divided_by(2)
 
 
 @pytest.fixture
-def device(triton_device, monkeypatch):
-    """`triton_device`, made to take the FP8 paths even if it is a CPU."""
-    monkeypatch.setattr(type(platform_of(triton_device)), "has_fp8", True)
-    monkeypatch.setattr(
-        Cpu, "fp8_tiles", lambda self: MatmulConfig(16, 128, num_warps=4, num_stages=1, persistent=True)
-    )
-    monkeypatch.setattr(Cpu, "num_sms", 3)
-    convert = interpreter._convert_float
-
-    def as_hardware_does(x, source, target, rounding):
-        """When it rounds to FP8, the interpreter drops a carry into the exponent."""
-        if not (source.is_fp32() and target.is_fp8()):
-            return convert(x, source, target, rounding)
-        return torch.tensor(x).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", as_hardware_does)
-    return triton_device
+def device(fp8_device):
+    return fp8_device
 
 
 def assert_nearest_fp8(values, scales, exact):
@@ -156,7 +139,7 @@ def test_the_product_survives_outlier_channels(triton_device, rows, out_features
 @example(make=TensorFactory(), rows=600, out_features=80, in_features=16, has_bias=True)
 def test_our_plain_product(device, monkeypatch, make, rows, out_features, in_features, has_bias):
     tiles = MatmulConfig(block_m=64, block_n=64, num_warps=4, num_stages=2)
-    monkeypatch.setattr(type(platform_of(device)), "fp8_gemm_tiles", lambda self, rows: tiles)
+    monkeypatch.setattr(type(platform_of(device)), "fp8_gemm_tiles", lambda *_: tiles)
     shape = (rows, out_features, in_features)
     check_product(fp8_linear, device, platform_of(device).fp8_dtype, make, shape, None, has_bias)
 
@@ -208,7 +191,7 @@ def test_an_activation_in_the_products_epilogue(
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 def test_an_activation_after_the_librarys_product(device, activation, monkeypatch):
     monkeypatch.setattr(type(platform_of(device)), "fp8_tiles", lambda self: None)
-    monkeypatch.setattr(type(platform_of(device)), "fp8_gemm_tiles", lambda self, rows: None)
+    monkeypatch.setattr(type(platform_of(device)), "fp8_gemm_tiles", lambda *_: None)
     torch.manual_seed(0)
     operands = *quantize(torch.randn(37, 64, device=device)), *quantize(torch.randn(48, 64, device=device))
     got = fp8_linear(*operands, activation=activation)

@@ -196,7 +196,22 @@ def _sample(x, randn):
     return omni_kernels.sample(x, settings, settings[:, 0], x > 1)
 
 
+def _add_to_residual(x, randn):
+    x = x.repeat(8, 1) if len(x) == 64 else x  # Few rows would take the other path, which rounds once less.
+    residual = x.clone()
+    operands = (*quantize(x), *quantize(randn(4096, 4096)), None)
+    omni_kernels.gated_residual_linear(*operands, residual, randn(4096))
+    return residual
+
+
+def _gelu_to_fp8(x, randn):
+    values, scales = omni_kernels.fp8_linear_gelu(*quantize(x), *quantize(randn(4096, 4096)))
+    return values.view(torch.uint8), scales
+
+
 ROW_WISE_CALLS = {
+    "gated_residual_linear": _add_to_residual,
+    "fp8_linear_gelu": _gelu_to_fp8,
     "attention": _attend,
     "copy_rows": _copy,
     "decode_attention": _decode,

@@ -12,7 +12,7 @@ from omni_kernels._scaled_mm import PERSISTENT_GROUP_M, POINTER_GROUP_M, scaled_
 from omni_kernels.quantize import ACTIVATIONS
 from omni_platforms import MatmulConfig, platform_of
 from omni_platforms.cpu import Cpu
-from omni_platforms.cuda import HOPPER_TILE, MEDIUM_TILE
+from omni_platforms.cuda import HOPPER_INT8_TILE, HOPPER_TILE, MEDIUM_TILE
 from tensor_strategies import TensorFactory, tensor_factories
 
 few_examples = examples_divided_by(6)
@@ -32,6 +32,8 @@ def test_each_path(triton_device, monkeypatch, path, number_format, activation):
         pytest.skip("this GPU has no FP8")
     elif config.persistent and platform.fp8_tiles() != config:
         pytest.skip("only Hopper runs the persistent path")
+    elif config.persistent and number_format == "int8":
+        config = HOPPER_INT8_TILE
     dtype = torch.int8 if number_format == "int8" else platform.fp8_dtype
     # There are two groups of row tiles, and no size is a whole number of tiles.
     group_m = PERSISTENT_GROUP_M if config.persistent else POINTER_GROUP_M

@@ -60,16 +60,18 @@ class DiTBlock(nn.Module):
     def after_attention(
         self, hidden: GatedResidual, attended: Tensor | IndexedRows, modulation: BlockModulation
     ) -> GatedResidual:
-        hidden = hidden.add(self._project_out(attended), modulation.attention_gate)
+        hidden = self._add_attention(hidden, attended, modulation.attention_gate)
         mlp_format = self.mlp.up.input_format(len(hidden.x))
         hidden, normed = hidden.modulated_norm(modulation.mlp_shift, modulation.mlp_scale, mlp_format)
-        return hidden.add(self.mlp(normed), modulation.mlp_gate)
+        return hidden.add_linear(self.mlp.down, self.mlp.intermediate(normed), modulation.mlp_gate)
 
-    def _project_out(self, attended: Tensor | IndexedRows) -> Tensor | IndexedRows:
+    def _add_attention(
+        self, hidden: GatedResidual, attended: Tensor | IndexedRows, gate: Tensor
+    ) -> GatedResidual:
         if isinstance(attended, IndexedRows):
             all_rows, indices = attended
             has_nearly_all = len(indices) > MIN_SHARE_TO_PROJECT_ALL * len(all_rows)
             # A quantizing kernel can gather for free, and so can the next norm's.
             if has_nearly_all and not self.out.input_format(len(indices)).is_quantized:
-                return IndexedRows(self.out(all_rows), indices)
-        return self.out(attended)
+                return hidden.add(IndexedRows(self.out(all_rows), indices), gate)
+        return hidden.add_linear(self.out, attended, gate)

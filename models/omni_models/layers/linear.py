@@ -20,6 +20,7 @@ from omni_models.quantization.inputs import (
     IndexedRows,
     InputFormat,
     LinearInput,
+    QuantizedInput,
     apply_activation,
     num_rows,
 )
@@ -191,6 +192,23 @@ class RowParallelLinear(Linear):
     def forward(self, x: LinearInput, activation: str | None = None) -> Tensor:
         bias = self.bias if self.group.rank == 0 else None  # or the sum would hold it once for each rank
         return apply_activation(self.group.all_reduce(self._linear(x, bias, None)), activation)
+
+    def has_residual_epilogue(self, rows: int) -> bool:
+        """With a LoRA or with other ranks, the matmul's output is only a part of the layer's."""
+        is_whole = self.group.size == 1 and self not in ACTIVE_LORA.get()
+        return is_whole and self.method.has_residual_epilogue(self.weights, rows)
+
+    def add_to_residual(
+        self, x: LinearInput, residual: Tensor, gate: Tensor, modulation_index: Tensor | None
+    ) -> None:
+        """Do `residual += gate[modulation_index] * self(x)`, if the layer `has_residual_epilogue`."""
+        input_format = self.input_format(num_rows(x))
+        if isinstance(x, IndexedRows):
+            x = input_format.gather(x)
+        if isinstance(x, Tensor):
+            x = input_format.convert(x)
+        assert isinstance(x, QuantizedInput)
+        self.method.add_to_residual(self.weights, x, self.bias, residual, gate, modulation_index)
 
 
 class VocabParallelEmbedding(LinearBase):

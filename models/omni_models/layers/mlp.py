@@ -5,7 +5,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from omni_models.quantization.base import LayerRole
-from omni_models.quantization.inputs import MatmulInput, num_rows
+from omni_models.quantization.inputs import MatmulInput, QuantizedInput, num_rows
 from omni_platforms.collectives import ProcessGroup
 
 from .linear import ColumnParallelLinear, Linear, RowParallelLinear
@@ -48,11 +48,20 @@ class MLP(nn.Module):
         )
 
     def forward(self, x: MatmulInput) -> Tensor:
-        # Where it can, the activation is fused: into quantizing `down`'s input, or else into `up`'s matmul.
-        down_format = self.down.input_format(num_rows(x))
+        return self.down(self.intermediate(x))
+
+    def intermediate(self, x: MatmulInput) -> MatmulInput:
+        """`activation(up(x))`. The activation is fused into `up`'s matmul, or into quantizing its output."""
+        up = self.up
+        rows = num_rows(x)
+        down_format = self.down.input_format(rows)
+        if isinstance(x, QuantizedInput) and down_format.is_quantized:
+            formats_agree = type(up.method) is type(self.down.method)
+            if formats_agree and up.method.has_quantizing_epilogue(up.weights, rows, self.activation):
+                return up.method.apply_and_quantize(up.weights, x, up.bias)
         if down_format.fuses(self.activation):
-            return self.down(down_format.convert(self.up(x), self.activation))
-        return self.down(self.up(x, self.activation))
+            return down_format.convert(up(x), self.activation)
+        return up(x, self.activation)
 
 
 class Projector(nn.Module):

@@ -1,11 +1,15 @@
-"""Residual streams that put off each addition until the next norm, whose kernel reads the rows anyway."""
+"""Residual streams that put off each addition until the next norm, whose kernel reads the rows anyway.
+
+An 8-bit matmul can do better still, and add its result in its own epilogue.
+"""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from omni_models.quantization.inputs import PLAIN, IndexedRows, InputFormat, MatmulInput
+from omni_models.quantization.inputs import PLAIN, IndexedRows, InputFormat, LinearInput, MatmulInput
 
+from .linear import RowParallelLinear
 from .norm import RMSNorm
 
 
@@ -34,9 +38,17 @@ class GatedResidual(NamedTuple):
     gate: Tensor | None = None
     modulation_index: Tensor | None = None
     eps: float = 1e-6
+    owns_x: bool = False  # The first `x` is the caller's, and must not be changed in place.
 
     def add(self, update: Tensor | IndexedRows, gate: Tensor) -> "GatedResidual":
         return self._replace(x=self.summed(), update=update, gate=gate)
+
+    def add_linear(self, layer: RowParallelLinear, x: LinearInput, gate: Tensor) -> "GatedResidual":
+        """Add `layer(x)`, perhaps in place: only the result may be used afterwards."""
+        if self.owns_x and self.update is None and layer.has_residual_epilogue(len(self.x)):
+            layer.add_to_residual(x, self.x, gate, self.modulation_index)
+            return self
+        return self.add(layer(x), gate)
 
     def summed(self) -> Tensor:
         """Apply a pending update now, rounding once as the norm's kernel would."""
@@ -57,4 +69,5 @@ class GatedResidual(NamedTuple):
         x, normed = input_format.modulated_norm(
             self.x, shift, scale, update, self.gate, self.modulation_index, update_indices, eps=self.eps
         )
-        return self._replace(x=x, update=None, gate=None), normed
+        owns_x = self.owns_x or update is not None
+        return self._replace(x=x, update=None, gate=None, owns_x=owns_x), normed

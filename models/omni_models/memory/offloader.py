@@ -114,6 +114,7 @@ class WeightOffloader:
         return first_slot.start < second_slot.stop and second_slot.start < first_slot.stop
 
     def _add_hooks(self) -> None:
+        """Whichever module of a layer is called first fetches all of the layer's weights."""
         for layer in self._layers:
             for module in {weight.module for weight in layer.weights}:
                 module.register_forward_pre_hook(partial(self._before_forward, layer))

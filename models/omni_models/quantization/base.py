@@ -13,7 +13,7 @@ from omni_models.checkpoint.component import ShardedModule, WeightShard
 from omni_models.checkpoint.tensors import TensorInfo, TensorSource
 from omni_platforms import Platform
 
-from .inputs import PLAIN, InputFormat, MatmulInput
+from .inputs import PLAIN, InputFormat, MatmulInput, QuantizedInput
 
 Weights = Mapping[str, Tensor]  # all that stands for one matrix, such as its values and its scales
 
@@ -72,6 +72,30 @@ class LinearMethod(ABC):
 
         With `batch_invariant`, a row of a decode batch must get the same bits whatever else is in the batch.
         """
+
+    def has_quantizing_epilogue(self, weights: Weights, num_rows: int, activation: str) -> bool:
+        """Whether `apply_and_quantize` exists, and is faster than quantizing the result of `apply`."""
+        return False
+
+    def apply_and_quantize(self, weights: Weights, x: QuantizedInput, bias: Tensor | None) -> QuantizedInput:
+        """Return the activated result in the format in which `x` came."""
+        raise NotImplementedError
+
+    def has_residual_epilogue(self, weights: Weights, num_rows: int) -> bool:
+        """Whether `add_to_residual` exists for a batch of that many rows."""
+        return False
+
+    def add_to_residual(
+        self,
+        weights: Weights,
+        x: QuantizedInput,
+        bias: Tensor | None,
+        residual: Tensor,
+        gate: Tensor,
+        modulation_index: Tensor | None,
+    ) -> None:
+        """Do `residual += gate[modulation_index] * (x @ weight.T + bias)`."""
+        raise NotImplementedError
 
     def embed(self, weights: Weights, indices: Tensor, in_features: int) -> Tensor:
         """Return those rows of the matrix. A method that quantizes the `EMBEDDING` role must override it."""

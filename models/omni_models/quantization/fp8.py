@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni_kernels import fp8_linear, modulated_norm_fp8, quantize, residual_norm_fp8
+from omni_kernels import fp8_linear, fp8_linear_gelu, modulated_norm_fp8, quantize, residual_norm_fp8
 from omni_kernels.quantize import reference as quantize_with_torch
 from omni_kernels.weight_formats import takes_fp8_rows
 from omni_models.checkpoint.tensors import TensorInfo
@@ -16,6 +16,9 @@ from .inputs import PLAIN, InputFormat, MatmulInput, QuantizedInput, QuantizedIn
 from .row_scaled import RowScaledMethod
 from .stored import MethodFactory, StoredSlice
 from .unquantized import decode_linear
+
+# The quantizing epilogue reads the weight once more, to bound its output. With fewer rows, that is a loss.
+MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE = 2048
 
 
 class Fp8Method(RowScaledMethod):
@@ -48,6 +51,14 @@ class Fp8Method(RowScaledMethod):
         if isinstance(x, QuantizedInput):
             return fp8_linear(x.values, x.scales, weight, weight_scales, bias, activation=activation)
         return decode_linear(x, weight, bias, activation, weight_scales)
+
+    def has_quantizing_epilogue(self, weights: Weights, num_rows: int, activation: str) -> bool:
+        # SwiGLU multiplies two outputs, which would square the slack of the bound.
+        is_gain = activation == "gelu" and num_rows >= MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE
+        return is_gain and self.platform.fp8_tiles() is not None
+
+    def apply_and_quantize(self, weights: Weights, x: QuantizedInput, bias: Tensor | None) -> QuantizedInput:
+        return QuantizedInput(*fp8_linear_gelu(*x, weights["weight"], weights["weight_scales"], bias))
 
     def scratch_bytes(self, weights: Weights) -> int:
         if self.platform.has_fp8 and self.dtype == torch.bfloat16:

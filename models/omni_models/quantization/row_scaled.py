@@ -5,11 +5,13 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from omni_kernels.gated_residual_linear import gated_residual_linear, residual_tiles
 from omni_models.checkpoint.component import WeightShard
 from omni_models.checkpoint.tensors import TensorInfo, TensorSource
 
 from .at_load import QuantizeAtLoadMethod
 from .base import VerbatimTarget, Weights
+from .inputs import QuantizedInput
 
 
 class RowScaledMethod(QuantizeAtLoadMethod):
@@ -37,6 +39,23 @@ class RowScaledMethod(QuantizeAtLoadMethod):
 
     def verbatim_target(self, info: TensorInfo, shard: WeightShard) -> VerbatimTarget | None:
         return VerbatimTarget("weight", shard.first_target_row) if self._keeps_as_stored(info) else None
+
+    def has_residual_epilogue(self, weights: Weights, num_rows: int) -> bool:
+        is_quantized = self.input_format(weights, num_rows).is_quantized
+        return is_quantized and residual_tiles(weights["weight"], num_rows) is not None
+
+    def add_to_residual(
+        self,
+        weights: Weights,
+        x: QuantizedInput,
+        bias: Tensor | None,
+        residual: Tensor,
+        gate: Tensor,
+        modulation_index: Tensor | None,
+    ) -> None:
+        weight = weights["weight"]
+        weight_scales = weights["weight_scales"]
+        gated_residual_linear(*x, weight, weight_scales, bias, residual, gate, modulation_index)
 
     def _widened_bytes(self, weights: Weights) -> int:
         """Without an 8-bit matmul, each call dequantizes its weight to float32, and then casts that."""

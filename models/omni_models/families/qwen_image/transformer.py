@@ -210,7 +210,7 @@ class QwenImageTransformer(DualStreamNetwork):
                 run, place_in_run = divmod(layer, cdiv(len(self.blocks), len(residuals)))
                 if place_in_run == 0:
                     residual = residuals[run][batch.rows.patch_of_row]
-                # The block's own update stays pending, so the next norm's kernel still adds that.
+                # If the block's own update is pending, the next norm's kernel still adds that.
                 image = image._replace(x=image.x + residual)
 
         scale, shift = modulation.output

@@ -1,0 +1,134 @@
+"""The 8-bit matmul's epilogues that take over a neighbouring kernel's work."""
+
+from importlib import import_module
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from exact_products import exact_operands
+from marks import examples_divided_by
+from omni_kernels import fp8_linear_gelu, gated_residual_linear, quantize, quantize_int8
+from omni_platforms import MatmulConfig, platform_of
+from omni_platforms.cuda import HOPPER_INT8_TILE, HOPPER_TILE, MEDIUM_TILE
+from omni_rt.cli.selftest import relative_error
+from tensor_strategies import TensorFactory, tensor_factories
+
+few_examples = examples_divided_by(6)
+BFLOAT16_EPS = torch.finfo(torch.bfloat16).eps
+
+
+def tiles_for(device, path, dtype):
+    if device.type == "cpu":
+        return MatmulConfig(16, 128, num_warps=4, num_stages=1, persistent=path == "persistent")
+    if path == "pointers":
+        return MEDIUM_TILE
+    if platform_of(device).fp8_tiles() is None:
+        pytest.skip("only Hopper runs the persistent path")
+    return HOPPER_INT8_TILE if dtype == torch.int8 else HOPPER_TILE
+
+
+@pytest.mark.parametrize("number_format", ["fp8", "int8"])
+@pytest.mark.parametrize("path", ["persistent", "pointers"])
+@few_examples
+@given(
+    make=tensor_factories([torch.bfloat16]),
+    row_tiles=st.sampled_from([0, 0.1, 1, 2.3]),
+    out_features=st.sampled_from([16, 272]),
+    num_sets=st.sampled_from([None, 1, 5]),
+    has_bias=st.booleans(),
+)
+@example(make=TensorFactory(), row_tiles=4.3, out_features=272, num_sets=5, has_bias=True)
+@example(make=TensorFactory(), row_tiles=1.5, out_features=272, num_sets=None, has_bias=True)
+def test_gated_residual_linear(
+    fp8_device, monkeypatch, path, number_format, make, row_tiles, out_features, num_sets, has_bias
+):
+    dtype = torch.int8 if number_format == "int8" else platform_of(fp8_device).fp8_dtype
+    tiles = tiles_for(fp8_device, path, dtype)
+    monkeypatch.setattr(
+        import_module("omni_kernels.gated_residual_linear"), "residual_tiles", lambda *_: tiles
+    )
+    rows = round(row_tiles * tiles.block_m)
+    operands, linear = exact_operands(fp8_device, dtype, make, (rows, out_features, 144), has_bias)
+    residual = make(fp8_device, rows, out_features)
+    gate = gate_of_row = make(fp8_device, out_features)
+    choices = None
+    if num_sets is not None:
+        gate = make(fp8_device, num_sets, out_features)
+        choices = torch.randint(num_sets, [rows], generator=torch.Generator().manual_seed(0)).to(fp8_device)
+        gate_of_row = gate[choices]
+    update = gate_of_row * linear
+    exact = residual + update
+
+    gated_residual_linear(*operands, residual, gate, choices)
+
+    assert ((residual - exact).abs() <= BFLOAT16_EPS * (update.abs() + exact.abs()) + 1e-5).all()
+
+
+def test_a_choice_out_of_range_is_clamped(fp8_device):
+    x, weight = torch.randn(2, 32, 16, device=fp8_device)
+    operands = (*quantize_int8(x), *quantize_int8(weight), None)
+    gate = torch.randn(2, 32, device=fp8_device).bfloat16()
+    wild = torch.tensor([-(2**40), 2**40], device=fp8_device).repeat(16)
+    got, expected = gate.new_zeros(2, 32, 32)
+    gated_residual_linear(*operands, got, gate, wild)
+    gated_residual_linear(*operands, expected, gate, wild.clamp(0, 1))
+    assert expected.any()
+    assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("path", ["persistent", "pointers"])
+@few_examples
+@given(
+    make=tensor_factories([torch.bfloat16]),
+    row_tiles=st.sampled_from([0.1, 1, 2.3]),
+    out_features=st.sampled_from([16, 272]),
+    in_features=st.sampled_from([16, 1040]),
+    has_bias=st.booleans(),
+)
+@example(make=TensorFactory(), row_tiles=4.3, out_features=272, in_features=16, has_bias=True)
+def test_fp8_linear_gelu(fp8_device, monkeypatch, path, make, row_tiles, out_features, in_features, has_bias):
+    platform = platform_of(fp8_device)
+    tiles = tiles_for(fp8_device, path, platform.fp8_dtype)
+    monkeypatch.setattr(type(platform), "fp8_tiles", lambda self: tiles)
+    shape = (round(row_tiles * tiles.block_m), out_features, in_features)
+    operands, linear = exact_operands(fp8_device, platform.fp8_dtype, make, shape, has_bias)
+
+    values, scales = fp8_linear_gelu(*operands)
+
+    _, expected_scales = import_module("omni_kernels.fp8_linear_gelu").reference(*operands)
+    torch.testing.assert_close(scales, expected_scales, rtol=1e-4, atol=0)
+    finfo = torch.finfo(values.dtype)
+    exact = F.gelu(linear, approximate="tanh") / scales[:, None]
+    half_step = exact.abs().clamp(min=finfo.tiny) * finfo.eps / 2
+    tanh_error = 2**-11 * linear.abs() / scales[:, None]
+    assert ((values.double() - exact).abs() <= half_step + tanh_error).all()
+
+
+def test_outliers_leave_the_bound_as_precise_as_the_true_maximum(fp8_device):
+    """The weights ignore the input's large channels, which is the worst case for the bound."""
+    torch.manual_seed(0)
+    x = torch.randn(16, 3072, device=fp8_device)
+    weight = torch.randn(128, 3072, device=fp8_device) / 3072**0.5
+    x[:, :4] *= 100
+    weight[:, :4] = 0
+    weight[0] *= 10
+    operands = (*quantize(x), *quantize(weight))
+    x, weight = (values.float() * scales[:, None] for values, scales in (operands[:2], operands[2:]))
+    exact = F.gelu(x @ weight.T, approximate="tanh")
+
+    def error(values, scales):  # without the large output, which would hide the others
+        return relative_error((values.float() * scales[:, None])[:, 1:], exact[:, 1:])
+
+    assert error(*fp8_linear_gelu(*operands)) < 1.1 * error(*quantize(exact))
+
+
+# The interpreter reads FP8's NaN as a number.
+@pytest.mark.parametrize("bad", [pytest.param(torch.nan, marks=pytest.mark.gpu), torch.inf])
+def test_an_overflow_is_not_hidden(fp8_device, bad):
+    x = torch.ones(2, 32, device=fp8_device)
+    x[1, 5] = bad
+    values, scales = fp8_linear_gelu(*quantize(x), *quantize(torch.ones(16, 32, device=fp8_device)))
+    assert (values.float() * scales[:, None]).isfinite().all(1).tolist() == [True, False]

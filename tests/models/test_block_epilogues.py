@@ -1,0 +1,69 @@
+"""Blocks whose matmuls take over their neighbours' work give what separate kernels give."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from internals import record_calls
+from omni_models.checkpoint.component import Component
+from omni_models.checkpoint.dummy import DummyCheckpoint
+from omni_models.layers.dit_block import BlockModulation, DiTBlock
+from omni_models.layers.heads import Heads
+from omni_models.layers.mlp import MLP
+from omni_models.layers.norm import QKNorm
+from omni_models.layers.residual import GatedResidual
+from omni_models.quantization.fp8 import Fp8Method
+from omni_models.quantization.row_scaled import RowScaledMethod
+from omni_models.runtime.context import RuntimeContext
+from omni_models.runtime.loader import load
+from omni_platforms import platform_of
+from omni_rt.cli.selftest import relative_error
+
+HIDDEN_SIZE = 64
+NUM_ROWS = 20
+
+
+def dummy_block(device, quantization):
+    context = replace(RuntimeContext(platform_of(device), torch.bfloat16, "sdpa"), quantization=quantization)
+    group = context.groups.tp
+    with torch.device("meta"):
+        mlp = MLP(HIDDEN_SIZE, 2 * HIDDEN_SIZE, "gelu", group=group)
+        block = DiTBlock(Heads(1, 1, HIDDEN_SIZE), QKNorm("rms", HIDDEN_SIZE), mlp, group=group)
+
+    def stored_names(path):
+        return [path.replace("qkv", part) for part in "qkv"] if "qkv" in path else [path]
+
+    load(DummyCheckpoint("block", {}), [Component("transformer", block, stored_names)], context)
+    return block
+
+
+@pytest.mark.parametrize(("quantization", "num_quantizing"), [("fp8", 2), ("int8", 0)])
+@torch.no_grad()
+def test_two_blocks(fp8_device, monkeypatch, quantization, num_quantizing):
+    monkeypatch.setattr("omni_models.quantization.fp8.MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE", NUM_ROWS)
+    block = dummy_block(fp8_device, quantization)
+    torch.manual_seed(0)
+    x, attended = torch.randn(2, NUM_ROWS, HIDDEN_SIZE, device=fp8_device).bfloat16()
+    x /= 16  # so that rounding the sums does not hide the updates
+    modulation = BlockModulation(*torch.randn(6, 2, HIDDEN_SIZE, device=fp8_device).bfloat16())
+    modulation_index = torch.arange(NUM_ROWS, device=fp8_device) % 2
+    original_x = x.clone()
+
+    def updates():
+        hidden = GatedResidual(x, modulation_index=modulation_index)
+        for _ in range(2):
+            hidden, _ = block.before_attention(hidden, modulation)
+            hidden = block.after_attention(hidden, attended, modulation)
+        return hidden.summed().float() - original_x
+
+    additions = record_calls(monkeypatch, RowScaledMethod, "add_to_residual", lambda call: None)
+    quantizings = record_calls(monkeypatch, Fp8Method, "apply_and_quantize", lambda call: None)
+    fused = updates()
+    assert torch.equal(x, original_x)
+    assert len(additions) == 3  # The first would have changed the caller's tensor.
+    assert len(quantizings) == num_quantizing
+
+    monkeypatch.setattr(RowScaledMethod, "has_residual_epilogue", lambda *_: False)
+    monkeypatch.setattr(Fp8Method, "has_quantizing_epilogue", lambda *_: False)
+    assert relative_error(fused, updates()) < 0.05  # Two different roundings to FP8 lie 0.04 apart.
