@@ -8,6 +8,7 @@ import torch
 from internals import tp_rank_context
 from omni_bench.families import family_of
 from omni_bench.measure.kernel_cases import Cases
+from omni_bench.suites.kernels import EIGHT_BIT_MATMULS
 from omni_kernels import Sequences
 from omni_kernels.dequantize_gguf import BLOCK_SIZES
 from omni_kernels.int4 import GROUP_BYTES, num_groups
@@ -145,7 +146,7 @@ def real_samples():
         step = family.step((64, 64), 0)
         empty_cases = _EmptyCases(family.model, RuntimeContext.for_cpu())
         for case in family.kernel_cases(empty_cases, [step]):
-            if case.op not in ("fp8_linear", "int8_linear", "int4_linear"):  # the next loop covers these
+            if case.op not in (*EIGHT_BIT_MATMULS, "int4_linear"):  # the next loop covers these
                 yield Sample(case.op, "", *case.arguments())
         for shape in real_linears(name, "fp8-all"):
             if shape.is_quantized:

@@ -17,7 +17,7 @@ from torch import Tensor
 from omni_platforms import MatmulConfig, platform_of
 
 from ._checks import check_tensor
-from ._device_functions import dot, pdl_launch_dependents, pdl_wait, zero_accumulator
+from ._device_functions import dot, zero_accumulator
 from ._launch import (
     TensorDescriptor,
     cdiv,
@@ -25,7 +25,6 @@ from ._launch import (
     device_guard,
     jit,
     needs_fp32_dot,
-    pdl_options,
     tl,
     tma_aligned,
 )
@@ -211,11 +210,8 @@ def _persistent_linear_kernel(
     BLOCK_K: tl.constexpr,
     GROUP_M: tl.constexpr,
     NUM_PROGRAMS: tl.constexpr,
-    USE_PDL: tl.constexpr,
 ) -> None:
     """Each program takes every NUM_PROGRAMS-th tile. For SwiGLU, a tile's halves are gate and up columns."""
-    pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
     BLOCK_OUT: tl.constexpr = BLOCK_N // 2 if ACTIVATION == "swiglu" else BLOCK_N
     NUM_PID_N: tl.constexpr = (N + BLOCK_OUT - 1) // BLOCK_OUT
     num_pid_m = tl.cdiv(M, BLOCK_M)
@@ -269,11 +265,8 @@ def _pointer_linear_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     GROUP_M: tl.constexpr,
-    USE_PDL: tl.constexpr,
 ) -> None:
     """Each program takes one tile. For SwiGLU, a tile's columns are gate and up in turn."""
-    pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
     NUM_WEIGHT_ROWS: tl.constexpr = 2 * N if ACTIVATION == "swiglu" else N
     num_pid_m = tl.cdiv(M, BLOCK_M)
     num_pid_n = tl.cdiv(NUM_WEIGHT_ROWS, BLOCK_N)
@@ -339,7 +332,6 @@ def launch(
         "BLOCK_K": config.block_k,
         "num_warps": config.num_warps,
         "num_stages": config.num_stages,
-        **pdl_options(x),
     }
     with device_guard(x):
         if config.persistent:

@@ -17,8 +17,7 @@ from torch import Tensor
 from omni_platforms import platform_of
 
 from ._custom_op import custom_op
-from ._device_functions import pdl_launch_dependents, pdl_wait
-from ._launch import cdiv, contiguous, device_guard, jit, num_warps_for, pdl_options, runs_triton, tl
+from ._launch import cdiv, contiguous, device_guard, jit, num_warps_for, runs_triton, tl
 from ._leading_dims import per_row
 from ._scaled_mm import Epilogue, check_operands, launch, store_tile
 from .fp8_linear import fp8_linear, multiplies_fp8
@@ -73,10 +72,7 @@ def _weight_maxima_kernel(
     K: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
     rows = _block_rows(N, BLOCK_ROWS)
     norms = _row_norms(weight_ptr, weight_scales_ptr, rows, K, BLOCK_K)
     tl.atomic_max(maxima_ptr, tl.max(norms), sem="relaxed")
@@ -97,10 +93,7 @@ def _out_scales_kernel(
     MIN_ABSMAX: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
     rows = _block_rows(M, BLOCK_ROWS)
     bounds = _row_norms(x_ptr, scales_ptr, rows, K, BLOCK_K) * tl.load(maxima_ptr) + tl.load(maxima_ptr + 1)
     tl.store(out_scales_ptr + rows, tl.maximum(bounds, MIN_ABSMAX) / FP8_MAX)
@@ -132,7 +125,6 @@ def _fill_out_scales(
         "BLOCK_ROWS": BLOCK_ROWS,
         "BLOCK_K": BLOCK_K,
         "num_warps": num_warps_for(NUM_THREADS, x),
-        **pdl_options(x),
     }
     with device_guard(x):
         _weight_maxima_kernel[(cdiv(len(weight), BLOCK_ROWS),)](

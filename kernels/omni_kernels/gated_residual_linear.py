@@ -13,10 +13,12 @@ from omni_platforms import MatmulConfig, platform_of
 from . import _scaled_mm
 from ._checks import INDEX_DTYPES, check_tensor
 from ._custom_op import custom_op
-from ._launch import TMA_ALIGNMENT, contiguous, jit, runs_triton, tl
+from ._launch import TMA_ALIGNMENT, cdiv, contiguous, jit, runs_triton, tl
 from ._scaled_mm import Epilogue, check_operands, has_aligned_sizes, split_columns, tile_pointers
 from .fp8_linear import fp8_linear, multiplies_fp8
 from .int8_linear import int8_linear
+
+MIN_BUSY_SHARE = 0.9
 
 
 def _add_gated(update: Tensor, residual: Tensor, gate: Tensor, choices: Tensor | None) -> None:
@@ -74,7 +76,7 @@ def _residual_epilogue(
 
 
 def residual_tiles(weight: Tensor, num_rows: int) -> MatmulConfig | None:
-    """Return the matmul's tile, or None if the addition would take a pass of its own on this device."""
+    """Return the matmul's tile, or None if it is faster to add in a pass of its own."""
     platform = platform_of(weight.device)
     if not runs_triton(weight) or not has_aligned_sizes(weight):
         return None
@@ -82,7 +84,15 @@ def residual_tiles(weight: Tensor, num_rows: int) -> MatmulConfig | None:
         return platform.int8_tiles(num_rows, len(weight))
     if not multiplies_fp8(weight):
         return None
-    return platform.fp8_gemm_tiles(num_rows, len(weight)) or platform.fp8_tiles()
+    if config := platform.fp8_gemm_tiles(num_rows, len(weight)):
+        return config
+    config = platform.fp8_tiles()
+    if config is None:
+        return None
+    # The library's tiles are smaller. Where ours would leave many SMs idle, it wins despite the extra pass.
+    num_tiles = cdiv(num_rows, config.block_m) * cdiv(len(weight), config.block_n)
+    num_waves = cdiv(num_tiles, platform.num_sms)
+    return config if num_tiles >= MIN_BUSY_SHARE * num_waves * platform.num_sms else None
 
 
 @custom_op(mutates_args=["residual"])

@@ -21,6 +21,7 @@ from ._launch import (
     device_guard,
     jit,
     needs_fp32_dot,
+    next_power_of_2,
     num_warps_for,
     pdl_options,
     runs_triton,
@@ -69,6 +70,15 @@ def _biased_codes(words: tl.tensor, NIBBLE: tl.constexpr, USE_PTX: tl.constexpr)
     else:
         bits = ((words >> SHIFT) & 0xF) | 0x4300
     return bits.to(tl.bfloat16, bitcast=True)
+
+
+@jit
+def _biased_groups(words: tl.tensor, USE_PTX: tl.constexpr) -> tl.tensor:
+    """As `_biased_codes`, for all four nibbles. The last axis grows from a group's words to its weights."""
+    even = tl.join(_biased_codes(words, 0, USE_PTX), _biased_codes(words, 2, USE_PTX))
+    odd = tl.join(_biased_codes(words, 1, USE_PTX), _biased_codes(words, 3, USE_PTX))
+    by_nibble = tl.join(even, odd).permute(0, 1, 3, 4, 2)
+    return by_nibble.reshape(words.shape[0], words.shape[1], 4 * words.shape[2])
 
 
 @jit
@@ -150,21 +160,24 @@ def _matvec_kernel(
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + weight_rows).to(tl.float32)[None, :]
 
-    # Each warp sums its own groups, in a batched dot.
+    # Each warp sums its own groups, in a batched dot. The loads are 2D and split into groups afterwards:
+    # Triton would lay a 3D tile out in shared memory so that its copies collide on the banks.
     offs_m = tl.arange(0, BLOCK_M)[:, None]
-    offs_word = tl.arange(0, WORDS)
     acc = tl.zeros([BLOCK_GROUPS, BLOCK_N, BLOCK_M], tl.float32)
     for start in tl.range(0, NUM_GROUPS, BLOCK_GROUPS, num_stages=NUM_STAGES):
-        groups = start + tl.arange(0, BLOCK_GROUPS)[:, None, None]
-        words = tl.load(word_row_ptrs + groups * WORDS + offs_word, mask=groups < NUM_GROUPS, other=0)
-        scales = tl.load(scale_row_ptrs + groups, mask=groups < NUM_GROUPS, other=0)
-        for nibble in tl.static_range(4):
-            offs_k = groups * GROUP_SIZE + nibble * WORDS + offs_word
-            x = tl.load(x_ptr + offs_m * K + offs_k, mask=(offs_m < M) & (offs_k < K), other=0.0)
-            weight = _dequantize(_biased_codes(words, nibble, USE_PTX), scales, DEQUANTIZE_DTYPE)
-            if not FP32_DOT:
-                weight = weight.to(x.dtype)
-            acc = dot(weight, x.permute(0, 2, 1), acc, FP32_DOT)
+        offs_word = start * WORDS + tl.arange(0, BLOCK_GROUPS * WORDS)[None, :]
+        words = tl.load(word_row_ptrs + offs_word, mask=offs_word < NUM_GROUPS * WORDS, other=0)
+        words = words.reshape(BLOCK_N, BLOCK_GROUPS, WORDS).permute(1, 0, 2)
+        groups = start + tl.arange(0, BLOCK_GROUPS)[None, :]
+        scales = tl.load(scale_row_ptrs + groups, mask=groups < NUM_GROUPS, other=0).T[:, :, None]
+        offs_k = start * GROUP_SIZE + tl.arange(0, BLOCK_GROUPS * GROUP_SIZE)[None, :]
+        x = tl.load(x_ptr + offs_m * K + offs_k, mask=(offs_m < M) & (offs_k < K), other=0.0)
+        x = x.reshape(BLOCK_M, BLOCK_GROUPS, GROUP_SIZE).permute(1, 2, 0)
+
+        weight = _dequantize(_biased_groups(words, USE_PTX), scales, DEQUANTIZE_DTYPE)
+        if not FP32_DOT:
+            weight = weight.to(x.dtype)
+        acc = dot(weight, x, acc, FP32_DOT)
 
     pdl_launch_dependents(USE_PDL)
     out = tl.sum(acc, 0).T + bias
@@ -208,6 +221,10 @@ def _matvec(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | Non
     M, K = x.shape
     N = len(weight) // 2 if gated else len(weight)
     out = x.new_empty(M, N)
+    use_ptx = platform.has_ptx and not needs_fp32_dot(x)
+    # NVIDIA's tensor cores sum a row in the same order in a tile of any height. Elsewhere, every batch must
+    # run the same code for a row's bits not to depend on it.
+    block_m = next_power_of_2(M) if use_ptx else MAX_DECODE_ROWS
     grid = (cdiv(len(weight), config.block_m),)
     with device_guard(x):
         _matvec_kernel[grid](
@@ -220,9 +237,9 @@ def _matvec(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | Non
             N=N,
             GATED=gated,
             FP32_DOT=needs_fp32_dot(x),
-            USE_PTX=platform.has_ptx and not needs_fp32_dot(x),
+            USE_PTX=use_ptx,
             GROUP_SIZE=GROUP_SIZE,
-            BLOCK_M=MAX_DECODE_ROWS,  # Every batch runs the same code, so a row's bits cannot depend on it.
+            BLOCK_M=block_m,
             BLOCK_N=config.block_m,
             BLOCK_GROUPS=config.block_n // GROUP_SIZE,
             NUM_STAGES=config.num_stages,

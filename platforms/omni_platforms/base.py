@@ -228,6 +228,13 @@ class Platform(ABC):
         """Return None if the device has no graphs."""
         return None
 
+    def run_concurrently(self, main: Callable[[], T], side: Callable[[], T]) -> tuple[T, T]:
+        """Return both results. The device may run the small kernels of `side` among those of `main`.
+
+        Neither may read what the other writes, or free a tensor that the other reads.
+        """
+        return main(), side()
+
     def reserved_memory(self) -> int:
         """Return the bytes that torch's caching allocator holds now, or 0 if there is none."""
         return 0

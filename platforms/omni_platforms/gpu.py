@@ -24,15 +24,20 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """cuBLAS refuses an FP8 matmul unless each operand is dense and starts on 16 bytes."""
+    return x.contiguous() if x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
 def _fp8_linear(
     x: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None
 ) -> Tensor:
     return torch._scaled_mm(
-        x.contiguous(),
-        weight.contiguous().t(),
-        scale_a=scales.contiguous()[:, None],
-        scale_b=weight_scales.contiguous()[None],
-        bias=bias,
+        _aligned(x),
+        _aligned(weight).t(),
+        scale_a=_aligned(scales)[:, None],
+        scale_b=_aligned(weight_scales)[None],
+        bias=None if bias is None else _aligned(bias),
         out_dtype=torch.bfloat16,
         use_fast_accum=True,
     )
@@ -42,6 +47,11 @@ def _fp8_linear(
 def _capture_stream(device: torch.device, thread_id: int) -> torch.cuda.Stream:
     """Return one stream for each device and thread, because cuBLAS keeps a workspace for every stream."""
     return torch.cuda.Stream(device)
+
+
+@cache
+def _side_stream(device: torch.device, thread_id: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # Its small kernels should not queue behind large ones.
 
 
 class Gpu(Accelerator):
@@ -128,3 +138,17 @@ class Gpu(Accelerator):
             return graph.replay, output
 
         return capture
+
+    def run_concurrently(self, main: Callable[[], T], side: Callable[[], T]) -> tuple[T, T]:
+        # Outside a graph, the host's launches set the pace, and streamed weights wait on only one stream.
+        if not torch.cuda.is_current_stream_capturing():
+            return super().run_concurrently(main, side)
+        main_stream = torch.cuda.current_stream(self.device)
+        side_stream = _side_stream(self.device, threading.get_ident())
+        side_stream.wait_stream(main_stream)
+        try:
+            with torch.cuda.stream(side_stream):
+                side_result = side()
+            return main(), side_result
+        finally:
+            main_stream.wait_stream(side_stream)  # Even a failed capture can end only once it is joined.

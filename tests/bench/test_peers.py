@@ -203,7 +203,7 @@ def test_the_figures_show_the_peers_and_errors_once_they_are_measured(tmp_path, 
 
 
 @torch.no_grad()
-def assert_flash_attention_compiles_to_the_same_velocity(family, grid, context):
+def assert_flash_attention_compiles_to_the_same_velocity(family, grid, context, has_masked_prefix=False):
     denoiser = family.load_peer_denoiser(context)
     expected = family.peer_velocity(denoiser, grid, SIGMA, context)
     graphs = []
@@ -219,11 +219,8 @@ def assert_flash_attention_compiles_to_the_same_velocity(family, grid, context):
     assert graphs
     for graph in graphs:
         assert "omni_bench.flash_attention" in graph.code
-        # Only a call with a mask, as Qwen-Image 2.1's text has, is left to torch.
-        for node in graph.graph.nodes:
-            if node.target is torch.nn.functional.scaled_dot_product_attention:
-                _query, _key, _value, mask = node.args
-                assert mask is not None
+        # FlashAttention takes no mask, and Qwen-Image 2.1's prefix has one.
+        assert ("scaled_dot_product_attention" in graph.code) == has_masked_prefix
     assert relative_error(actual, expected) < 0.01
 
 
@@ -249,7 +246,7 @@ def test_the_real_flash_attention_in_a_real_block(model):
     family, context = one_real_block(model)
     if reason := family.why_no_flash_attention(context):
         pytest.skip(reason)
-    assert_flash_attention_compiles_to_the_same_velocity(family, (16, 16), context)
+    assert_flash_attention_compiles_to_the_same_velocity(family, (16, 16), context, model.endswith("2.1"))
 
 
 @pytest.mark.gpu

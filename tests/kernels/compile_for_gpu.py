@@ -12,6 +12,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from omni_kernels.gated_residual_linear import residual_tiles
 from omni_kernels.quantize import is_fp8
 from omni_kernels.samples import NUM_ROWS, samples
 from omni_platforms.cuda import Cuda
@@ -87,6 +88,8 @@ def samples_to_compile(real):
 
 def runs_vendor_library(sample, platform):
     x = sample.arguments[0]
+    if is_fp8(x) and sample.op == "gated_residual_linear":
+        return residual_tiles(sample.arguments[2].view(platform.fp8_dtype), len(x)) is None
     if is_fp8(x):
         tiles = platform.fp8_gemm_tiles(len(x), len(sample.arguments[2])) or platform.fp8_tiles()
         return not platform.has_fp8 or tiles is None

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from exact_products import exact_operands
 from marks import examples_divided_by
 from omni_kernels import fp8_linear_gelu, gated_residual_linear, quantize, quantize_int8
+from omni_kernels.gated_residual_linear import residual_tiles
 from omni_platforms import MatmulConfig, platform_of
 from omni_platforms.cuda import HOPPER_INT8_TILE, HOPPER_TILE, MEDIUM_TILE
 from omni_rt.cli.selftest import relative_error
+from posing import GPUS, posing_as_gpu
 from tensor_strategies import TensorFactory, tensor_factories
 
 few_examples = examples_divided_by(6)
@@ -132,3 +134,10 @@ def test_an_overflow_is_not_hidden(fp8_device, bad):
     x[1, 5] = bad
     values, scales = fp8_linear_gelu(*quantize(x), *quantize(torch.ones(16, 32, device=fp8_device)))
     assert (values.float() * scales[:, None]).isfinite().all(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("num_rows", "is_fused"), [(96, True), (2048, False), (4096, True), (8192, True)])
+def test_the_library_keeps_the_shapes_that_fill_our_waves_badly(num_rows, is_fused):
+    with posing_as_gpu(GPUS["sm_90"]) as platform:
+        weight = torch.empty(3072, 16, dtype=platform.fp8_dtype)
+        assert (residual_tiles(weight, num_rows) is not None) == is_fused

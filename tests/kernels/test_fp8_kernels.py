@@ -144,6 +144,13 @@ def test_our_plain_product(device, monkeypatch, make, rows, out_features, in_fea
     check_product(fp8_linear, device, platform_of(device).fp8_dtype, make, shape, None, has_bias)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["dense", "misaligned", "every other"])
+def test_the_library_takes_any_layout(device, layout):
+    make = TensorFactory(layout=layout)
+    check_product(fp8_linear, device, platform_of(device).fp8_dtype, make, (294, 272, 144), None, True)
+
+
 @pytest.mark.parametrize(
     ("gpu", "version", "rows", "in_library"),
     [

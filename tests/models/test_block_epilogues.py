@@ -1,6 +1,7 @@
 """Blocks whose matmuls take over their neighbours' work give what separate kernels give."""
 
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
@@ -42,6 +43,7 @@ def dummy_block(device, quantization):
 @torch.no_grad()
 def test_two_blocks(fp8_device, monkeypatch, quantization, num_quantizing):
     monkeypatch.setattr("omni_models.quantization.fp8.MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE", NUM_ROWS)
+    monkeypatch.setattr(import_module("omni_kernels.gated_residual_linear"), "MIN_BUSY_SHARE", 0)
     block = dummy_block(fp8_device, quantization)
     torch.manual_seed(0)
     x, attended = torch.randn(2, NUM_ROWS, HIDDEN_SIZE, device=fp8_device).bfloat16()

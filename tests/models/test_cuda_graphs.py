@@ -7,10 +7,11 @@ import torch
 
 import omni_rt
 from capturing_cpu import CapturingCpu, capture_on_the_cpu
-from internals import budget_of, disable_graph_capture, tp_rank_context
+from internals import FIRST_GPU, budget_of, disable_graph_capture, record_calls, tp_rank_context
 from marks import GPU
 from omni_models.runtime.context import RuntimeContext
 from omni_models.runtime.graph_runner import MAX_GRAPHS, CUDAGraphRunner
+from omni_platforms import platform_of
 from pictures import scene
 from tiny_checkpoint import SMALL
 from tiny_glm import EDIT
@@ -181,3 +182,47 @@ def test_graphs_give_the_eager_tokens_and_edits(tiny_glm, monkeypatch):
     disable_graph_capture(monkeypatch)
     assert replayed == generate_all()
     assert replayed[0] == replayed[-1]
+
+
+@pytest.mark.gpu
+def test_concurrent_work_in_a_graph_waits_for_what_came_before_and_is_waited_for():
+    platform = platform_of(FIRST_GPU)
+    x = torch.zeros(1, device=FIRST_GPU)
+    streams = []
+
+    def slowly_add(x, value):
+        streams.append(torch.cuda.current_stream())
+        torch.cuda._sleep(10**7)
+        return x + value
+
+    def work():
+        first = slowly_add(x, 1)
+        main, side = platform.run_concurrently(lambda: first + 10, lambda: slowly_add(first, 100))
+        return main + side
+
+    replay, out = platform.graph_capture()(work)
+    assert streams[0] != streams[1]
+    for value in (1, 2):
+        x.fill_(value)
+        replay()
+        assert out.item() == 2 * (value + 1) + 110
+
+
+@pytest.mark.gpu
+def test_an_error_in_concurrent_work_is_what_a_capture_raises():
+    platform = platform_of(FIRST_GPU)
+    x = torch.zeros(1, device=FIRST_GPU)
+
+    def run_out_of_memory():
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        platform.graph_capture()(lambda: platform.run_concurrently(run_out_of_memory, lambda: x + 1))
+
+
+@pytest.mark.parametrize(("tp_size", "side_rows", "count"), [(1, 96, 1), (1, 2048, 0), (2, 96, 0)])
+def test_only_few_rows_without_collectives_run_concurrently(tp_size, side_rows, count, monkeypatch):
+    context = tp_rank_context(0, tp_size)
+    calls = record_calls(monkeypatch, type(context.platform), "run_concurrently", lambda call: None)
+    assert context.run_concurrently(lambda: "main", lambda: "side", side_rows) == ("main", "side")
+    assert len(calls) == count

@@ -1,5 +1,6 @@
 """Weights that wait on the host: where each layer is placed, and that moving it changes no result."""
 
+import gc
 import shutil
 from functools import partial
 from unittest import mock
@@ -38,6 +39,17 @@ def offload(layers, platform, num_layers_that_fit=0):
     return offloader
 
 
+def fill_free_blocks(platform):
+    """Earlier tests leave room in segments that cannot be released. Take it, so that ours are new."""
+    gc.collect()
+    platform.release_memory()
+    reserved = platform.reserved_memory()
+    fillers = []
+    while platform.reserved_memory() == reserved:
+        fillers.append(torch.empty(14 * 2**20, dtype=torch.uint8, device=platform.device))
+    return fillers
+
+
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @torch.no_grad()
 def test_a_layer_that_leaves_the_device_frees_all_of_its_memory(device, cpu_as_gpu):
@@ -46,6 +58,7 @@ def test_a_layer_that_leaves_the_device_frees_all_of_its_memory(device, cpu_as_g
     layers = [nn.Linear(1024, 3200, bias=False, device="meta") for _ in range(8)]
     group = OffloadGroup("blocks", "denoiser", layers, repeated=True)
     offloader = WeightOffloader([group], platform, HostStore(platform, {}, "model"))
+    fillers = fill_free_blocks(platform) if device == "cuda" else []
     offloader.vacate(Placement([group], max_bytes=len(layers) * group.layer_bytes))
     assert {layer.weight.untyped_storage().nbytes() for layer in layers} == {14 * 2**20}
 
@@ -54,7 +67,7 @@ def test_a_layer_that_leaves_the_device_frees_all_of_its_memory(device, cpu_as_g
         reserved_before = platform.reserved_memory()
         offloader.vacate(Placement([group], max_bytes=0))
         assert reserved_before - platform.reserved_memory() >= len(layers) * group.layer_bytes
-        del small_weights
+        del small_weights, fillers
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])

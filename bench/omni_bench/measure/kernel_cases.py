@@ -184,7 +184,7 @@ class Cases:
         )
 
     def quantized_linear(
-        self, rows: int, shape: LinearShape, operands: NumberFormat, activation: str
+        self, rows: int, shape: LinearShape, operands: NumberFormat, activation: str | None
     ) -> Case:
         out_features, in_features = shape
         quantize_rows = quantize if operands == "fp8" else quantize_int8
@@ -202,6 +202,29 @@ class Cases:
             shape=_label(rows, out_features, in_features, variant=activation),
             elements_moved=elements_read + elements_written,
             flops=2 * rows * out_features * in_features,
+            arguments=arguments,
+        )
+
+    def fp8_linear_gelu(self, rows: int, shape: LinearShape) -> Case:
+        linear = self.quantized_linear(rows, shape, "fp8", "gelu")
+        elements_saved = (1 - QUANTIZED_ELEMENT) * rows * shape.out_features
+        return linear._replace(
+            op="fp8_linear_gelu",
+            elements_moved=linear.elements_moved - elements_saved,
+            arguments=lambda: Arguments(linear.arguments().args, {}),
+        )
+
+    def gated_residual_linear(self, rows: int, shape: LinearShape) -> Case:
+        linear = self.quantized_linear(rows, shape, "fp8", activation=None)
+
+        def arguments() -> Arguments:
+            residual = self.new(rows, shape.out_features).bfloat16()
+            gate = self.new(shape.out_features).bfloat16()
+            return Arguments((*linear.arguments().args, residual, gate), {})
+
+        return linear._replace(
+            op="gated_residual_linear",
+            elements_moved=linear.elements_moved + rows * shape.out_features,
             arguments=arguments,
         )
 

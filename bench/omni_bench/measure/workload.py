@@ -87,6 +87,10 @@ class GuidedStep:
         """For titles. Qwen-Image 2.1 is unguided by default."""
         return "guided" if self.num_branches > 1 else "unguided"
 
+    @property
+    def guidance_with_article(self) -> str:
+        return "a guided" if self.num_branches > 1 else "an unguided"
+
     def block_linear_flops(self, rows: int) -> int:
         return 2 * rows * self.block_shapes.num_weights
 

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from omni_bench.measure.timing import Call
 from omni_kernels._launch import without_triton
+from omni_kernels._scaled_mm import reference as fp8_linear_reference
 from omni_kernels.quantize import ACTIVATIONS
+from omni_kernels.quantize import reference as quantize_reference
 from omni_kernels.samples import Sample
 from omni_platforms import Platform
 
@@ -30,6 +32,22 @@ def _matmul_then_activation(matmul: Callable[..., Tensor], *operands: Tensor, ac
     return ACTIVATIONS[activation](matmul(*operands))
 
 
+def _matmul_then_quantize(matmul: Callable[..., Tensor], *operands: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize_reference(matmul(*operands), activation="gelu")
+
+
+def _matmul_then_add(matmul: Callable[..., Tensor], *arguments: Tensor) -> None:
+    *operands, residual, gate = arguments
+    residual.addcmul_(matmul(*operands), gate)
+
+
+AFTER_FP8_MATMUL: dict[str, Callable[..., object]] = {
+    "fp8_linear": _matmul_then_activation,
+    "fp8_linear_gelu": _matmul_then_quantize,
+    "gated_residual_linear": _matmul_then_add,
+}
+
+
 def _torch_int8_linear(
     x: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor
 ) -> Tensor:
@@ -44,10 +62,10 @@ def torch_call(sample: Sample, compiled: bool) -> Call:
         # The reference copies the lengths to the host. SDPA needs none, as the whole cache is in use.
         function = _sdpa_decode_attention
         args = args[:2]
-    elif sample.op == "fp8_linear":
+    elif sample.op in AFTER_FP8_MATMUL:
         # The reference multiplies in float32, so torch's FP8 product takes its place.
-        fp8_matmul = without_triton(sample.op, sample.reference, args[0])
-        function = partial(_matmul_then_activation, fp8_matmul)
+        fp8_matmul = without_triton("fp8_linear", fp8_linear_reference, args[0])
+        function = partial(AFTER_FP8_MATMUL[sample.op], fp8_matmul)
     elif sample.op == "int8_linear":
         function = partial(_matmul_then_activation, _torch_int8_linear)
     if compiled:

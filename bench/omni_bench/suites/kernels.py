@@ -22,6 +22,7 @@ from .setup import Setup, guided_steps
 CEILINGS_TITLE = "Ceilings"
 OPS_TITLE = "Ops (µs)"
 ATTENTION_TITLE = "Attention over both branches (TFLOP/s)"
+EIGHT_BIT_MATMULS = ("fp8_linear", "fp8_linear_gelu", "gated_residual_linear", "int8_linear")
 MIN_INPUT_SETS = 2
 MAX_INPUT_SETS = 32
 # Attention and the ceilings run this many times longer than an op, so that the GPU reaches its power limit.
@@ -62,7 +63,7 @@ def _time_op(case: Case, context: RuntimeContext, ceilings: Ceilings, duration: 
 
     bytes_moved = case.elements_moved * context.dtype.itemsize
     peak_flops = ceilings.flops_per_second
-    if case.op in ("fp8_linear", "int8_linear"):
+    if case.op in EIGHT_BIT_MATMULS:
         peak_flops *= FP8_SPEEDUP
     floor_seconds = max(bytes_moved / ceilings.bytes_per_second, case.flops / peak_flops)
     best_peer_seconds = min(seconds[name] for name in seconds if name != "ours")

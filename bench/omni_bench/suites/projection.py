@@ -129,4 +129,4 @@ def run(setup: Setup, *, link_gb_s: float, latency_us: float) -> None:
         row["replicas"] = max(WORLD_SIZES) // row["ranks"]
         row["projected_throughput"] = row["replicas"] * row["projected_speedup"]
     assumptions = f"{link_gb_s:g} GB/s a rank, {latency_us:g} µs a collective, none of it overlapped"
-    setup.report.add(f"PROJECTED guided step at {step.label}, assuming {assumptions}", rows)
+    setup.report.add(f"PROJECTED {step.guidance} step at {step.label}, assuming {assumptions}", rows)

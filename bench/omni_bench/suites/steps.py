@@ -12,6 +12,7 @@ from omni_models.diffusion.guidance import guided_steps
 from .setup import Setup, ignore_unknown_words
 
 NUM_ROUNDS = 3
+GUIDANCE_SCALE = 4
 
 
 def _cases(setup: Setup, request: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -46,6 +47,8 @@ def run(setup: Setup, *, num_steps: int) -> None:
     ignore_unknown_words()
     step = setup.steps[0]
     request = guided_request(step, num_steps)
+    if step.num_branches == 1:  # Qwen-Image 2.1 is unguided by default.
+        request["guidance_scale"] = GUIDANCE_SCALE
     cases = _cases(setup, request)
 
     times: dict[str, list[float]] = {name: [] for name in cases}

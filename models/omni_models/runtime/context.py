@@ -1,7 +1,8 @@
 """Where one rank computes, and with whom. Layers get this as an argument; nothing about it is global."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -10,6 +11,9 @@ from omni_models.memory.budget import Budget
 from omni_platforms import Platform, platform_of
 
 from .parallel import ProcessGroups
+
+T = TypeVar("T")
+MAX_SIDE_ROWS = 512  # With more, kernels fill the device by themselves, and a stream only costs memory.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,13 @@ class RuntimeContext:
     def to_device(self, x: torch.Tensor) -> torch.Tensor:
         """Copy `x` without waiting for the device's queued work, so that the host can run ahead."""
         return x.to(self.device, non_blocking=True)
+
+    def run_concurrently(self, main: Callable[[], T], side: Callable[[], T], side_rows: int) -> tuple[T, T]:
+        """As `Platform.run_concurrently`, where that is safe and a gain."""
+        has_collectives = self.groups.world.size > self.groups.cfg.size  # Their order must be fixed.
+        if has_collectives or side_rows > MAX_SIDE_ROWS:
+            return main(), side()
+        return self.platform.run_concurrently(main, side)
 
     def tensor_parallel_only(self) -> "RuntimeContext":
         """The context for work that is split only by its weights, and that all other ranks repeat."""

@@ -18,8 +18,12 @@ from omni_models.runtime.context import RuntimeContext
 from .prior import compare_prior
 from .requests import Effort, median_at_size
 
-TITLE = "A guided step, and the decode, against diffusers (floor and diffusers on one device)"
 PEER_WARM_UP_STEPS = 3
+
+
+def title(step: GuidedStep) -> str:
+    kind = step.guidance_with_article.capitalize()
+    return f"{kind} step, and the decode, against diffusers (floor and diffusers on one device)"
 
 
 def compile_anew(denoiser: Any) -> None:
@@ -107,5 +111,5 @@ def compare(setup: Setup, family: DiffusersFamily, requests: list[Row], effort: 
         row["our_decode_ms"] = 1e3 * median_at_size(requests, step, "decode_s")
         row["their_decode_ms"] = their_decode_ms
         rows.append(row)
-    setup.report.add(TITLE, rows)
+    setup.report.add(title(setup.steps[0]), rows)
     return rows

@@ -32,8 +32,9 @@ LARGE_IMAGE_STEPS = 2  # Only the peak memory of that request is reported.
 
 
 def modes_title(num_steps: int, step: GuidedStep) -> str:
-    article = "a" if step.guidance == "guided" else "an"
-    return f"Other modes: {article} {step.guidance} request of {num_steps} steps, on a schedule seen before"
+    return (
+        f"Other modes: {step.guidance_with_article} request of {num_steps} steps, on a schedule seen before"
+    )
 
 
 def _random_lora(model: Any) -> dict[str, Tensor]:

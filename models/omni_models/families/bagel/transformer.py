@@ -4,7 +4,8 @@ Latent patches go through the generation expert. Everything else (text, vision t
 tokens around an image) goes through the understanding expert, which is an ordinary language model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -198,8 +199,8 @@ class BagelTransformer(nn.Module):
         streams = [PendingResidual(embeds[batch.rows.patch_of_row]), PendingResidual(batch.marker_embeds)]
         for layer, layer_kv in enumerate(SequenceParallel(context).local_kv(kv_cache)):
             experts = [self.generation_layers[layer], self.language_model.layers[layer]]
-            streams = self._attend(experts, streams, batch.packing, layer_kv, context, write_back)
-            streams = [expert.feed_forward(hidden) for expert, hidden in zip(experts, streams, strict=True)]
+            self._attend(experts, streams, batch.packing, layer_kv, context, write_back)
+            _feed_forward(experts, streams, context)
         return streams[PATCHES]
 
     def _attend(
@@ -210,25 +211,41 @@ class BagelTransformer(nn.Module):
         layer_kv: Tensor,
         context: RuntimeContext,
         write_back: KVWriteBack | None,
-    ) -> list[PendingResidual]:
+    ) -> None:
         """Run one layer's attention over both streams.
 
-        It empties `streams`, so that their memory is free before the MLP. Tensors that lingered would push
-        later ones into the MLP's large blocks, and the allocator would then reserve those twice.
+        It replaces the items of `streams`, so that the old ones are free before the MLP. Tensors that
+        lingered would push later ones into the MLP's large blocks, which would then be reserved twice.
         """
         attention = JointAttention(
             packing, self._config.heads, context, interleaved_rope=False, kv_cache=layer_kv
         )
-        residuals = []
-        for stream, expert in enumerate(experts):
-            residual, qkv = expert.before_attention(streams.pop(0))
-            attention.write(stream, qkv, expert.qk_norm)
-            residuals.append(residual)
-        attention.attend()
 
+        def write(stream: int) -> PendingResidual:
+            residual, qkv = experts[stream].before_attention(streams[stream])
+            attention.write(stream, qkv, experts[stream].qk_norm)
+            return PendingResidual(residual)
+
+        def read(stream: int) -> PendingResidual:
+            return experts[stream].after_attention(streams[stream].x, attention.read(stream))
+
+        _update_streams(streams, write, context)
+        attention.attend()
         if write_back is not None:
             layer_kv[write_back.slots] = attention.kv[write_back.rows]
-        return [
-            expert.after_attention(residuals[stream], attention.read(stream))
-            for stream, expert in enumerate(experts)
-        ]
+        _update_streams(streams, read, context)
+
+
+def _feed_forward(
+    experts: list[DecoderLayer], streams: list[PendingResidual], context: RuntimeContext
+) -> None:
+    _update_streams(streams, lambda stream: experts[stream].feed_forward(streams[stream]), context)
+
+
+def _update_streams(
+    streams: list[PendingResidual], compute: Callable[[int], PendingResidual], context: RuntimeContext
+) -> None:
+    """Replace each stream by `compute(stream)`. The markers' small kernels run among the patches'."""
+    streams[:] = context.run_concurrently(
+        partial(compute, PATCHES), partial(compute, MARKERS), side_rows=len(streams[MARKERS].x)
+    )

@@ -96,16 +96,25 @@ class DualStreamBlock(nn.Module):
         packing: Packing,
     ) -> tuple[GatedResidual, GatedResidual]:
         attention = JointAttention(packing, self._heads, self._context, interleaved_rope=True)
-        image, qkv = self.image.before_attention(image, image_modulation)
-        attention.write(IMAGE, qkv, self.image.qk_norm)
-        text, qkv = self.text.before_attention(text, text_modulation)
-        attention.write(TEXT, qkv, self.text.qk_norm)
 
+        def write(
+            stream: int, block: DiTBlock, hidden: GatedResidual, modulation: BlockModulation
+        ) -> GatedResidual:
+            hidden, qkv = block.before_attention(hidden, modulation)
+            attention.write(stream, qkv, block.qk_norm)
+            return hidden
+
+        image, text = self._context.run_concurrently(
+            lambda: write(IMAGE, self.image, image, image_modulation),
+            lambda: write(TEXT, self.text, text, text_modulation),
+            side_rows=len(text.x),
+        )
         attention.attend()
-
-        image = self.image.after_attention(image, attention.read(IMAGE), image_modulation)
-        text = self.text.after_attention(text, attention.read(TEXT), text_modulation)
-        return image, text
+        return self._context.run_concurrently(
+            lambda: self.image.after_attention(image, attention.read(IMAGE), image_modulation),
+            lambda: self.text.after_attention(text, attention.read(TEXT), text_modulation),
+            side_rows=len(text.x),
+        )
 
 
 class DualStreamNetwork(nn.Module):
