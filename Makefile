@@ -133,19 +133,18 @@ bench: bench-models bench-kernels bench-serve bench-profiles bench-checks
 
 bench-models: bench-headline bench-whole-requests bench-new-shapes bench-steps bench-bagel-passes
 bench-models: bench-tokens bench-modes bench-streamed bench-adapters
-bench-models: bench-eight-bits bench-small-cards bench-batching measure-qwen21 measure-controlnet
+bench-models: bench-small-cards bench-batching measure-qwen21 measure-controlnet
 bench-kernels: bench-ops bench-attention
 bench-serve: bench-serving
 bench-checks: bench-quality bench-rounding bench-projection bench-loading bench-starting
 
-EIGHT_BITS := $(addprefix measure-8bit-,qwen glm bagel)
 SMALL_CARDS := $(addprefix measure-small-,gguf convrot int4 host-gguf host-int4 glm bagel)
 
 # One target for each table of docs/figures/tables.py.
 .PHONY: bench-headline bench-whole-requests bench-new-shapes bench-steps bench-bagel-passes bench-tokens
 .PHONY: bench-modes bench-streamed bench-adapters bench-quality bench-ops bench-attention bench-serving
 .PHONY: bench-rounding bench-loading bench-projection bench-profiles
-.PHONY: bench-eight-bits bench-small-cards bench-batching bench-starting
+.PHONY: bench-small-cards bench-batching bench-starting
 
 bench-headline: measure-qwen measure-glm measure-bagel
 bench-whole-requests: bench-steps bench-bagel-passes
@@ -156,7 +155,6 @@ bench-tokens: measure-glm measure-bagel
 bench-modes: measure-qwen measure-glm measure-bagel
 bench-streamed: measure-qwen-10
 bench-adapters: measure-qwen
-bench-eight-bits: $(EIGHT_BITS)
 bench-small-cards: $(SMALL_CARDS)
 bench-batching: measure-batching
 bench-starting: measure-start-dummy measure-start-folder
@@ -172,7 +170,7 @@ bench-profiles: measure-profiles
 MEASURE := $(addprefix measure-,qwen qwen-10 qwen-edit qwen21 controlnet glm glm-edit bagel bagel-512 bagel-edit)
 MEASURE += $(addprefix measure-,kernels quality parity load projection profiles)
 MEASURE += $(addprefix measure-,batching start-dummy start-folder quality-cpu perplexity)
-MEASURE += $(EIGHT_BITS) $(SMALL_CARDS)
+MEASURE += $(SMALL_CARDS)
 MEASURE_SERVER := measure-serve-qwen measure-serve-glm
 .PHONY: $(MEASURE) $(MEASURE_SERVER)
 $(MEASURE): $(VENV)/.bench
@@ -180,11 +178,12 @@ $(MEASURE_SERVER): $(VENV)/.serve
 
 SIZES := --size 1024 --size 1328 --size 512
 FP8_MODES := --repeats 1 --mode fp8 --mode fp8-all --mode fp8@22
+QWEN_MODES := --repeats 1 --mode fp8 --mode fp8-all --mode int8 --mode fp8@22 --mode bf16@42
 NO_PEER := --repeats 1 --peer-steps 0 --no-new-shapes
 OTHER_MODELS := --also zai-org/GLM-Image --also ByteDance-Seed/BAGEL-7B-MoT
 
 measure-qwen:
-	$(BENCH) model $(QWEN) $(SIZES) $(FP8_MODES) --mode bf16@42 --large 2560x1440 --json $(RESULTS)/qwen.json
+	$(BENCH) model $(QWEN) $(SIZES) $(QWEN_MODES) --large 2560x1440 --json $(RESULTS)/qwen.json
 
 measure-qwen-10:
 	$(BENCH) model $(QWEN) --memory-limit-gib 10 --size 1024 --size 2560x1440 --steps 4 $(NO_PEER) --json $(RESULTS)/qwen-10.json
@@ -212,15 +211,6 @@ measure-bagel-512:
 
 measure-bagel-edit:
 	$(BENCH) model $(BAGEL) --sources 1 $(NO_PEER) --json $(RESULTS)/bagel-edit.json
-
-measure-8bit-qwen:
-	$(BENCH) model $(QWEN) --size 1024 $(NO_PEER) --mode fp8 --mode fp8-all --mode int8 --json $(RESULTS)/8bit-qwen.json
-
-measure-8bit-glm:
-	$(BENCH) model $(GLM) $(NO_PEER) --mode fp8-all --mode int8 --json $(RESULTS)/8bit-glm.json
-
-measure-8bit-bagel:
-	$(BENCH) model $(BAGEL) $(NO_PEER) --mode fp8-all --mode int8 --json $(RESULTS)/8bit-bagel.json
 
 SMALL := $(BENCH) small-card --size 1024
 GGUF_FILES := --transformer $(GGUF_DENOISER) --text-encoder $(GGUF_ENCODER)

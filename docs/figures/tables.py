@@ -31,7 +31,6 @@ Table = Callable[[], Iterator[Cells]]
 TABLES: dict[str, Table] = {}
 DIFFUSERS_RUNS = ("qwen", "qwen-edit", "glm", "glm-edit")
 BAGEL_RUNS = ("bagel", "bagel-512", "bagel-edit")
-EIGHT_BIT_RUNS = {f"8bit-{run}": name for run, name in FAMILY_RUNS.items()}
 SMALL_CARD_RUNS = {
     "small-gguf": f"{QWEN}, Q4_K_M with a GGUF encoder",
     "small-convrot": f"{QWEN}, a rotated INT8 file",
@@ -50,7 +49,7 @@ KERNEL_CATEGORIES = {
     "Attention": "flash|_decode_",
     "Norms": "(modulated|residual)_norm",
     "QK norm and RoPE": "qk_norm",
-    "Activations and quantizing": "_quantize|_swiglu",
+    "Activations and quantizing": "_quantize|_swiglu|_weight_maxima|_out_scales",
     "Other kernels": "^(?!between kernels)",
     "Idle": "between kernels",
 }
@@ -203,30 +202,10 @@ def modes() -> Iterator[Cells]:
                 "Error": _error_cell(row),
                 "Against compiled": number(row.get("vs_compiled"), 2, "x"),
                 "Against FlashAttention 3": number(row.get("vs_fa3"), 2, "x"),
-                "torchao": _torchao_cell(row),
+                "torchao": _torchao_cell(row) if row["quantization"] == "fp8-all" else "",  # its nearest mode
                 "Against torchao": number(row.get("vs_torchao"), 2, "x"),
                 "Prior's token, ms": number(row.get("token_ms"), 2),
                 "Peak at 2560x1440, GiB": number(row.get("large_GiB"), 1),
-            }
-
-
-@table
-def eight_bits() -> Iterator[Cells]:
-    for run in measured(EIGHT_BIT_RUNS):
-        name = EIGHT_BIT_RUNS[run]
-        (exact,) = median_requests(run).values()
-        for row in [exact, *read_rows(run, "Other modes")]:
-            step_ms = None if name == BAGEL else 1e3 * row["denoise_s"] / exact["steps"]
-            token_ms = 1e3 * row["prior_s"] / exact["prior_tokens"] if "prior_s" in row else None
-            yield {
-                "Model": name,
-                "Mode": _mode_label(row.get("quantization")),
-                "On": device_label(run),
-                "Request, s": number(row["request_s"], 2),
-                "Step, ms": number(step_ms, 1),
-                "Error": _error_cell(row),
-                "Prior's token, ms": number(token_ms, 2),
-                "Peak, GiB": number(row["peak_GiB"], 1),
             }
 
 

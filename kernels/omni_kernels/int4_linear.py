@@ -225,6 +225,8 @@ def _matvec(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | Non
     # NVIDIA's tensor cores sum a row in the same order in a tile of any height. Elsewhere, every batch must
     # run the same code for a row's bits not to depend on it.
     block_m = next_power_of_2(M) if use_ptx else MAX_DECODE_ROWS
+    block_groups = config.block_n // GROUP_SIZE
+    assert block_groups == config.num_warps, "with more groups than warps, Triton 3.6 gives wrong sums"
     grid = (cdiv(len(weight), config.block_m),)
     with device_guard(x):
         _matvec_kernel[grid](
@@ -241,7 +243,7 @@ def _matvec(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | Non
             GROUP_SIZE=GROUP_SIZE,
             BLOCK_M=block_m,
             BLOCK_N=config.block_m,
-            BLOCK_GROUPS=config.block_n // GROUP_SIZE,
+            BLOCK_GROUPS=block_groups,
             NUM_STAGES=config.num_stages,
             NUM_PREFETCHING_PROGRAMS=PREFETCHING_PROGRAMS_PER_SM * platform.num_sms,
             num_warps=config.num_warps,

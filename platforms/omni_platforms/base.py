@@ -186,7 +186,7 @@ class Platform(ABC):
         return TileConfig(block_m=64, block_n=128, num_warps=4, num_stages=1)
 
     def int4_matvec_tiles(self, dtype: torch.dtype) -> TileConfig:
-        """As `matvec_tiles`, for INT4 weights and rows of `dtype`. `block_n` is a multiple of their group."""
+        """As `matvec_tiles`, for INT4 weights and rows of `dtype`. `block_n` is one group for each warp."""
         return TileConfig(block_m=32, block_n=256, num_warps=4, num_stages=2)
 
     def fp8_tiles(self) -> MatmulConfig | None:

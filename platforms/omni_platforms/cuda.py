@@ -113,7 +113,7 @@ class Cuda(Gpu):
     def int4_matvec_tiles(self, dtype: torch.dtype) -> TileConfig:
         if dtype == torch.float32:
             return super().int4_matvec_tiles(dtype)
-        return TileConfig(block_m=16, block_n=512, num_warps=4, num_stages=4)
+        return TileConfig(block_m=16, block_n=512, num_warps=8, num_stages=4)
 
     def fp8_tiles(self) -> MatmulConfig | None:
         return HOPPER_TILE if self._properties.major == HOPPER else None

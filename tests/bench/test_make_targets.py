@@ -64,9 +64,7 @@ def test_make_bench_measures_each_file_once_by_its_stored_command():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("table", "num_rows"), [("eight_bits", 10), ("small_cards", 7), ("batching", 3), ("starting", 2)]
-)
+@pytest.mark.parametrize(("table", "num_rows"), [("small_cards", 7), ("batching", 3), ("starting", 2)])
 def test_a_table_is_drawn_once_its_commands_have_run(table, num_rows, tiny, tiny_glm, tmp_path, monkeypatch):
     monkeypatch.setattr(results, "FOLDER", tmp_path)
     monkeypatch.setattr("omni_bench.measure.ceilings.COPY_BYTES", 2**20)

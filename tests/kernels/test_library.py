@@ -197,7 +197,7 @@ def _sample(x, randn):
 
 
 def _add_to_residual(x, randn):
-    x = x.repeat(8, 1) if len(x) == 64 else x  # Few rows would take the other path, which rounds once less.
+    x = x.repeat(64, 1) if len(x) == 64 else x  # Few rows would take the other path, which rounds once less.
     residual = x.clone()
     operands = (*quantize(x), *quantize(randn(4096, 4096)), None)
     omni_kernels.gated_residual_linear(*operands, residual, randn(4096))
