@@ -140,6 +140,9 @@ def real_samples():
     """For compiling: their tensors hold no values."""
     for block_type in BLOCK_SIZES:
         yield gguf_sample(block_type, _empty(32, 3072))
+    yield Sample(
+        "dequantize_fp8", "", (*_empty_quantized(32, 3584, torch.float8_e4m3fn), _empty(32, 3584)), {}
+    )
     yield from _qwen_image_21_samples()
     for name in MODELS:
         family = family_of(open_model(name, dummy=True))

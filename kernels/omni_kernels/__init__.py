@@ -9,6 +9,7 @@ from .attention.drop_in import scaled_dot_product_attention
 from .attention_with_lse import attention_with_lse
 from .copy_rows import copy_rows
 from .decode_attention import decode_attention
+from .dequantize_fp8 import dequantize_fp8
 from .dequantize_gguf import dequantize_gguf
 from .diffusers_patch import patch_diffusers, unpatch_diffusers
 from .fp8_linear import fp8_linear
@@ -36,6 +37,7 @@ __all__ = [
     "attention_with_lse",
     "copy_rows",
     "decode_attention",
+    "dequantize_fp8",
     "dequantize_gguf",
     "fp8_linear",
     "fp8_linear_gelu",

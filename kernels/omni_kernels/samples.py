@@ -30,8 +30,13 @@ class Sample(NamedTuple):
     options: dict[str, Any]
 
     @property
+    def _is_8_bit_variant(self) -> bool:
+        """Such an op shares the module of the op whose result it writes in 8 bits."""
+        return self.op.endswith(("_norm_fp8", "_norm_int8", "quantize_int8"))
+
+    @property
     def _module(self) -> ModuleType:
-        name = self.op.removesuffix("_fp8").removesuffix("_int8")
+        name = self.op.rpartition("_")[0] if self._is_8_bit_variant else self.op
         return import_module(f"{__package__}.{name}")
 
     @property
@@ -40,15 +45,13 @@ class Sample(NamedTuple):
 
     @property
     def reference(self) -> Callable[..., Any]:
-        if self.op.endswith("_fp8"):
-            return self._module.fp8_reference
-        if self.op.endswith("_int8"):
-            return self._module.int8_reference
-        return self._module.reference
+        if not self._is_8_bit_variant:
+            return self._module.reference
+        return self._module.fp8_reference if self.op.endswith("_fp8") else self._module.int8_reference
 
     @property
     def quantizes(self) -> bool:
-        return self.op in ("quantize", "fp8_linear_gelu") or self.op.endswith(("_fp8", "_int8"))
+        return self.op in ("quantize", "fp8_linear_gelu") or self._is_8_bit_variant
 
     def map(self, transform: Callable[[Tensor], Tensor]) -> "Sample":
         return tree_map_only(Tensor, transform, self)
@@ -123,6 +126,7 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
     # Both FP8 types hold these values exactly, so `Sample.to` changes none of them.
     fp8_weight = (16 * weight * hidden_size**0.5).to(platform_of(x.device).fp8_dtype)
     weight_scales = randn(out_features).float().exp() / hidden_size
+    yield Sample("dequantize_fp8", "", (fp8_weight[:NUM_ROWS], weight_scales[:NUM_ROWS], update), {})
     for num_rows in (1, 16):
         arguments = (x[:num_rows], fp8_weight, bias, norm_weight, None, None, weight_scales)
         yield Sample("fused_linear", f"{num_rows} row(s), FP8 weights", arguments, {})

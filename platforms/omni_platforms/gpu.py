@@ -26,7 +26,9 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def _aligned(x: Tensor) -> Tensor:
     """cuBLAS refuses an FP8 matmul unless each operand is dense and starts on 16 bytes."""
-    return x.contiguous() if x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    if torch.compiler.is_compiling() or x.data_ptr() % 16 == 0:  # Inductor aligns its inputs itself.
+        return x.contiguous()
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _fp8_linear(

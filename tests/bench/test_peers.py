@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import time
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
@@ -24,15 +25,19 @@ from bagel_cases import CHECKPOINT
 from omni_bench.families import family_of
 from omni_bench.families.base import Family
 from omni_bench.peers import torchao
+from omni_bench.peers.kernels import AFTER_FP8_MATMUL, torch_call
 from omni_bench.suites.model import beside_torchao
 from omni_bench.suites.model.errors import SIGMA, error_columns
+from omni_kernels import quantize
 from omni_kernels.attention.flash import _load_varlen_func
+from omni_kernels.samples import Sample
 from omni_models.checkpoint.dummy import DummyCheckpoint
 from omni_models.families.registry import PUBLISHED, open_model, read_model
 from omni_models.runtime.context import RuntimeContext
 from omni_platforms import platform_of
 from omni_platforms.cuda import Cuda
-from omni_rt.cli.selftest import relative_error
+from omni_rt.cli.selftest import QUANTIZED_TOLERANCE, relative_error
+from posing import GPUS, posing_as_gpu
 
 CPU = RuntimeContext(platform_of(torch.device("cpu")), torch.bfloat16, "sdpa")
 ONE_REQUEST = ("--size", 32, "--repeats", 1, "--no-new-shapes", "--steps", 2)
@@ -264,3 +269,22 @@ def test_the_error_of_a_real_block():
     family, context = one_real_block("Qwen/Qwen-Image")
     columns = error_columns(family, family.step((256, 256), 0), ["fp8-all"], context)
     assert 0 < columns["fp8-all"]["error"] < 0.1
+
+
+@pytest.mark.parametrize("op", AFTER_FP8_MATMUL)
+def test_torchs_fp8_product_compiles_whole(op, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    operands = (*quantize(torch.randn(32, 64)), *quantize(torch.randn(64, 64)), torch.randn(64).bfloat16())
+    if op == "gated_residual_linear":
+        operands += (torch.randn(32, 64).bfloat16(), torch.randn(64).bfloat16())
+    sample = Sample(op, "", operands, {"activation": "gelu"} if op == "fp8_linear" else {})
+
+    def peer(*arguments, **options):
+        return torch_call(Sample(op, "", arguments, options), compiled=True)()
+
+    torch.compiler.reset()
+    expected_results = sample.results(sample.reference)
+    with posing_as_gpu(GPUS["sm_90"]):
+        actual_results = sample.results(peer)
+    for actual, expected in zip(actual_results, expected_results, strict=True):
+        assert relative_error(actual, expected) < QUANTIZED_TOLERANCE

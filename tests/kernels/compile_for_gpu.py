@@ -88,6 +88,8 @@ def samples_to_compile(real):
 
 def runs_vendor_library(sample, platform):
     x = sample.arguments[0]
+    if sample.op == "dequantize_fp8":
+        return False
     if is_fp8(x) and sample.op == "gated_residual_linear":
         return residual_tiles(sample.arguments[2].view(platform.fp8_dtype), len(x)) is None
     if is_fp8(x):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.torch_version import TorchVersion
 
 import omni_kernels
-from exact_products import check_product
+from exact_products import check_product, whole_numbers
 from marks import examples_divided_by
-from omni_kernels import fp8_linear, fused_linear, quantize
+from omni_kernels import dequantize_fp8, fp8_linear, fused_linear, quantize
 from omni_kernels.fp8_linear import reference
 from omni_platforms import MatmulConfig, platform_of
 from omni_rt.cli.selftest import relative_error
@@ -212,3 +212,22 @@ def test_an_overflow_is_not_hidden(triton_device, bad):
     x[1, 5] = bad
     values, scales = quantize(x)
     assert (values.float() * scales[:, None]).isfinite().all(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("fp8_dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
+def test_dequantize_fp8_reads_every_byte_exactly(triton_device, fp8_dtype, dtype):
+    values = torch.arange(256, dtype=torch.uint8).view(fp8_dtype)[None]
+    out = torch.empty(1, 256, dtype=dtype, device=triton_device)
+    dequantize_fp8(values.to(triton_device), torch.full([1], 0.5, device=triton_device), out)
+    torch.testing.assert_close(out.cpu().float(), values.float() / 2, rtol=0, atol=0, equal_nan=True)
+
+
+@fewer_examples
+@given(make=tensor_factories(), num_rows=st.integers(0, 3), width=st.sampled_from([1, 100, 2048, 4100]))
+def test_dequantize_fp8(triton_device, make, num_rows, width):
+    values = whole_numbers(make(triton_device, num_rows, width), platform_of(triton_device).fp8_dtype)
+    scales = make(triton_device, num_rows, extreme=True).float()
+    out = torch.empty(num_rows, width, dtype=make.dtype, device=triton_device)
+    dequantize_fp8(values, scales, out)
+    assert_within_one_ulp(out, (values.float() * scales[:, None]).to(make.dtype))

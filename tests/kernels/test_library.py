@@ -1,5 +1,6 @@
 """What other projects rely on: custom ops, compiling, capture, refusals and very large tensors."""
 
+from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -200,7 +201,8 @@ def _add_to_residual(x, randn):
     x = x.repeat(64, 1) if len(x) == 64 else x  # Few rows would take the other path, which rounds once less.
     residual = x.clone()
     operands = (*quantize(x), *quantize(randn(4096, 4096)), None)
-    omni_kernels.gated_residual_linear(*operands, residual, randn(4096))
+    with mock.patch.object(import_module("omni_kernels.gated_residual_linear"), "MIN_BUSY_SHARE", 0):
+        omni_kernels.gated_residual_linear(*operands, residual, randn(4096))
     return residual
 
 

@@ -64,7 +64,7 @@ def test_two_blocks(fp8_device, monkeypatch, quantization, num_quantizing):
     fused = updates()
     assert torch.equal(x, original_x)
     assert len(additions) == 3  # The first would have changed the caller's tensor.
-    assert len(quantizings) == num_quantizing
+    assert len(quantizings) == (num_quantizing if platform_of(fp8_device).fp8_tiles() else 0)
 
     monkeypatch.setattr(RowScaledMethod, "has_residual_epilogue", lambda *_: False)
     monkeypatch.setattr(Fp8Method, "has_quantizing_epilogue", lambda *_: False)

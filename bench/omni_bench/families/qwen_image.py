@@ -112,6 +112,7 @@ class QwenFamily(DiffusersFamily):
             yield cases.quantized_linear(first.image_rows, first.block_shapes.up, number_format, "gelu")
         yield cases.fp8_linear_gelu(first.image_rows, first.block_shapes.up)
         yield cases.gated_residual_linear(first.image_rows, first.block_shapes.down)
+        yield cases.dequantize_fp8(first.block_shapes.down)
         for block_type in ("Q4_K", "Q6_K"):
             yield cases.dequantize_gguf(first.block_shapes.down, block_type)
 

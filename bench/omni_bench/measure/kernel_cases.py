@@ -314,6 +314,16 @@ class Cases:
             arguments=arguments,
         )
 
+    def dequantize_fp8(self, shape: LinearShape) -> Case:
+        num_weights = shape.out_features * shape.in_features
+        return Case(
+            op="dequantize_fp8",
+            shape=_label(*shape),
+            elements_moved=(QUANTIZED_ELEMENT + 1) * num_weights,
+            flops=num_weights,
+            arguments=lambda: Arguments((*quantize(self._weight(shape)), self.new(*shape)), {}),
+        )
+
     def dequantize_gguf(self, shape: LinearShape, block_type: str) -> Case:
         out_features, in_features = shape
 

@@ -22,6 +22,7 @@ from omni_bench.peers.failures import COMPILE_LIMIT_SECONDS, OutOfTime, compile_
 from omni_kernels.attention import choose_backend
 from omni_kernels.modules.formats import FORMATS
 from omni_models.errors import RequestError
+from omni_models.request.validation import refuse_unknown
 from omni_models.runtime.context import RuntimeContext
 from omni_platforms import choose_devices, platform_of
 from omni_rt.cli.selftest import relative_error
@@ -157,9 +158,7 @@ def _measure_torchao(comparison: Comparison, compiled: bool) -> None:
 
 @torch.no_grad()
 def run(json_path: Path, *, modes: Sequence[str], tiny: bool, compiled: bool, duration: float) -> None:
-    for mode in modes:
-        if mode not in FORMATS:
-            raise RequestError(f"mode must be one of {', '.join(FORMATS)}, not {mode!r}")
+    refuse_unknown(modes, FORMATS, "mode")
     (device,) = choose_devices(None)
     if device.type == "cpu" and not tiny:
         raise RequestError("FLUX.1 at its real size needs a GPU; pass --tiny to try the command on a CPU")

@@ -201,7 +201,10 @@ class RowParallelLinear(Linear):
     def add_to_residual(
         self, x: LinearInput, residual: Tensor, gate: Tensor, modulation_index: Tensor | None
     ) -> None:
-        """Do `residual += gate[modulation_index] * self(x)`, if the layer `has_residual_epilogue`."""
+        """Do `residual += gate[modulation_index] * self(x)`, if the layer `has_residual_epilogue`.
+
+        No forward hook runs, so offloaded weights must have come with an earlier layer of the same block.
+        """
         input_format = self.input_format(num_rows(x))
         if isinstance(x, IndexedRows):
             x = input_format.gather(x)

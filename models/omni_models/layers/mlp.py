@@ -58,6 +58,7 @@ class MLP(nn.Module):
         if isinstance(x, QuantizedInput) and down_format.is_quantized:
             formats_agree = type(up.method) is type(self.down.method)
             if formats_agree and up.method.has_quantizing_epilogue(up.weights, rows, self.activation):
+                # No forward hook runs here. Offloaded weights came with the block's attention.
                 return up.method.apply_and_quantize(up.weights, x, up.bias)
         if down_format.fuses(self.activation):
             return down_format.convert(up(x), self.activation)

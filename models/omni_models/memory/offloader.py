@@ -2,7 +2,8 @@
 
 Each offloaded layer has a fixed slot in one shared buffer, so its weights' addresses never change and CUDA
 graphs can hold them. Slots overlap. A hook before each module's `forward` makes sure that the bytes in the
-slot are that layer's, so outside `forward` only a weight's shape and dtype can be trusted.
+slot are that layer's. It fetches the whole layer, so a weight's values can be trusted only from the first
+`forward` in its layer until another layer runs. At other times, only its shape and dtype can.
 """
 
 from collections import Counter
@@ -114,7 +115,6 @@ class WeightOffloader:
         return first_slot.start < second_slot.stop and second_slot.start < first_slot.stop
 
     def _add_hooks(self) -> None:
-        """Whichever module of a layer is called first fetches all of the layer's weights."""
         for layer in self._layers:
             for module in {weight.module for weight in layer.weights}:
                 module.register_forward_pre_hook(partial(self._before_forward, layer))

@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni_kernels import fp8_linear, fp8_linear_gelu, modulated_norm_fp8, quantize, residual_norm_fp8
+from omni_kernels import (
+    dequantize_fp8,
+    fp8_linear,
+    fp8_linear_gelu,
+    modulated_norm_fp8,
+    quantize,
+    residual_norm_fp8,
+)
 from omni_kernels.quantize import reference as quantize_with_torch
 from omni_kernels.weight_formats import takes_fp8_rows
 from omni_models.checkpoint.tensors import TensorInfo
@@ -80,10 +87,10 @@ class Fp8WeightOnlyMethod(Fp8Method):
         activation: str | None,
         batch_invariant: bool,
     ) -> Tensor:
-        """bfloat16 holds any FP8 value exactly. Scaling the output spares a float32 copy of the weight."""
         assert isinstance(x, Tensor)
-        out = F.linear(x, weights["weight"].to(x.dtype)).mul_(weights["weight_scales"])
-        return apply_activation(out if bias is None else out.add_(bias), activation)
+        widened = x.new_empty(weights["weight"].shape)
+        dequantize_fp8(weights["weight"], weights["weight_scales"], widened)
+        return apply_activation(F.linear(x, widened, bias), activation)
 
     def scratch_bytes(self, weights: Weights) -> int:
         return weights["weight"].numel() * self.dtype.itemsize
