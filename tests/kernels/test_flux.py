@@ -37,5 +37,5 @@ def test_the_benchmark_compares_the_same_weights(tmp_path):
 
 
 def test_the_benchmark_refuses_an_unknown_mode():
-    with pytest.raises(RequestError, match="one of fp8, int8, int4, not 'fp8-all'"):
+    with pytest.raises(RequestError, match="unknown mode 'fp8-all'; choose from fp8, int8, int4"):
         bench("--tiny", "--mode", "fp8-all")
