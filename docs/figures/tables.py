@@ -189,7 +189,10 @@ def _torchao_cell(row: Row) -> str:
 @table
 def modes() -> Iterator[Cells]:
     for run, name in FAMILY_RUNS.items():
-        for index, row in enumerate(read_rows(run, "Other modes")):
+        shown = set()  # A model's modes share one run of torchao, which is shown once.
+        for row in read_rows(run, "Other modes"):
+            torchao = "" if _torchao_cell(row) in shown else _torchao_cell(row)
+            shown.add(torchao)
             # Only some of Bagel's steps are guided, so their mean would not compare with the others'.
             step_ms = None if run in BAGEL_RUNS else row["step_ms"]
             yield {
@@ -202,7 +205,7 @@ def modes() -> Iterator[Cells]:
                 "Error": _error_cell(row),
                 "Against compiled": number(row.get("vs_compiled"), 2, "x"),
                 "Against FlashAttention 3": number(row.get("vs_fa3"), 2, "x"),
-                "torchao": _torchao_cell(row) if index == 0 else "",  # It is the same for each mode.
+                "torchao": torchao,
                 "Against torchao": number(row.get("vs_torchao"), 2, "x"),
                 "Prior's token, ms": number(row.get("token_ms"), 2),
                 "Peak at 2560x1440, GiB": number(row.get("large_GiB"), 1),
