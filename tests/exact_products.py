@@ -1,7 +1,27 @@
 """Checks an 8-bit product on operands whose sums are exact, so that only the epilogue rounds."""
 
+import pytest
 import torch
 import torch.nn.functional as F
+
+from omni_platforms import MatmulConfig, platform_of
+from omni_platforms.cuda import HOPPER_INT8_TILE, HOPPER_TILE, MEDIUM_TILE
+
+PATHS = ["persistent", "pointers"]
+
+
+def tiles_for(device, path, dtype):
+    """The tile that a GPU uses on that path of our 8-bit matmul, or a small one for the interpreter."""
+    if device.type == "cpu":
+        return MatmulConfig(16, 128, num_warps=4, num_stages=1, persistent=path == "persistent")
+    platform = platform_of(device)
+    if dtype != torch.int8 and not platform.has_fp8:
+        pytest.skip("this GPU has no FP8")
+    if path == "pointers":
+        return MEDIUM_TILE
+    if platform.fp8_tiles() is None:
+        pytest.skip("only Hopper runs the persistent path")
+    return HOPPER_INT8_TILE if dtype == torch.int8 else HOPPER_TILE
 
 
 def whole_numbers(x, dtype):

@@ -1,13 +1,15 @@
-"""Making one linear layer from a matrix, by the loader's own way."""
+"""Making one linear layer from a matrix, or one block from dummy weights, by the loader's own way."""
 
 import torch
 from torch import nn
 
-from omni_models.checkpoint.component import WeightShard
+from omni_models.checkpoint.component import Component, WeightShard
+from omni_models.checkpoint.dummy import DummyCheckpoint
 from omni_models.checkpoint.tensors import TensorInfo, TensorSource
 from omni_models.layers.linear import Linear
 from omni_models.quantization.registry import MODES
 from omni_models.quantization.unquantized import UnquantizedMethod
+from omni_models.runtime.loader import load
 from omni_platforms import platform_of
 
 # Tests that run over these cover a new method as soon as it is registered.
@@ -32,3 +34,10 @@ def linear_layer(method, weight, bias=None, dtype=torch.float32, **options):
     if bias is not None:
         layer.bias = nn.Parameter(bias.to(dtype), requires_grad=False)
     return layer
+
+
+def load_dummy_block(block, context):
+    def stored_names(path):
+        return [path.replace("qkv", part) for part in "qkv"] if "qkv" in path else [path]
+
+    load(DummyCheckpoint("block", {}), [Component("transformer", block, stored_names)], context)

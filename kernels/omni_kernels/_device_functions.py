@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+
 from ._launch import jit, tl
+
+FP8_EXPONENT_BIASES = {torch.float8_e4m3fn: 7, torch.float8_e4m3fnuz: 8}
 
 
 @jit
@@ -21,6 +25,22 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, FP32_DOT: tl.constexpr) -> t
     else:
         acc = tl.dot(a, b, acc)
     return acc
+
+
+@jit
+def upcast_e4m3(bits: tl.tensor, EXPONENT_BIAS: tl.constexpr, TO_FP32: tl.constexpr) -> tl.tensor:
+    """Convert E4M3, given as int8, to float32 or bfloat16.
+
+    Triton's conversion cannot keep up with memory, and older GPUs lack the type. So the sign, exponent and
+    mantissa are shifted to their bits in the wider type, and a multiplication corrects the exponent's bias.
+    """
+    # Each mask keeps the sign and the 7 shifted bits: they are 0x87F00000 and 0x87F0 as signed integers.
+    if TO_FP32:
+        unscaled = ((bits.to(tl.int32) << 20) & -0x78100000).to(tl.float32, bitcast=True)
+    else:
+        unscaled = ((bits.to(tl.int16) << 4) & -0x7810).to(tl.bfloat16, bitcast=True)
+    WIDE_EXPONENT_BIAS: tl.constexpr = 127
+    return unscaled * tl.full([], 2.0 ** (WIDE_EXPONENT_BIAS - EXPONENT_BIAS), unscaled.dtype)
 
 
 @jit

@@ -40,7 +40,7 @@ class Epilogue(NamedTuple):
     """The Triton function `function(tile, start_m, start_n, M, N, out, args)` gets each float32 tile."""
 
     function: Callable
-    out: Tensor | None  # a dense [M, N] matrix for `store_tile`
+    out: Tensor  # a dense [M, N] matrix, which `function` gets as a pointer or as a descriptor
     args: tuple = ()
 
 
@@ -193,7 +193,7 @@ def _plain_epilogue(
 def _persistent_linear_kernel(
     x_desc: tl.tensor_descriptor,  # [M, K]
     weight_desc: tl.tensor_descriptor,  # [2, N, K] for SwiGLU's gate and up; otherwise [1, N, K]
-    out: tl.tensor_descriptor,  # [M, N], or None
+    out: tl.tensor_descriptor,  # [M, N]
     scales_ptr: tl.tensor,
     weight_scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -252,7 +252,7 @@ def _pointer_linear_kernel(
     weight_ptr: tl.tensor,  # [N, K], or for SwiGLU [2 * N, K] with the gate first
     weight_scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    out: tl.tensor,  # [M, N], or None
+    out: tl.tensor,  # [M, N]
     epilogue_args: tl.tuple,
     M: tl.tensor,
     N: tl.constexpr,
@@ -310,7 +310,7 @@ def launch(
     config: MatmulConfig,
     epilogue: Epilogue,
 ) -> None:
-    """The caller has checked the operands, and that the weight `has_aligned_sizes`."""
+    """Run the matmul into `epilogue`. The caller has checked the operands, and `has_aligned_sizes`."""
     platform = platform_of(x.device)
     M, K = x.shape
     N = width_after(activation, len(weight))
@@ -337,15 +337,13 @@ def launch(
         if config.persistent:
             projections = tma_aligned(weight).unflatten(0, (-1, N))
             weight_block = [len(projections), config.block_n // len(projections), config.block_k]
-            if out is not None:
-                # Stores pass through shared memory, which has room for a tile of bytes.
-                out_block = [config.block_m, config.block_n // out.element_size()]
-                out = TensorDescriptor.from_tensor(out, out_block)
+            # Stores pass through shared memory, which holds a whole FP8 tile, but half a bfloat16 one.
+            out_block = [config.block_m, config.block_n // out.element_size()]
             num_programs = platform.num_sms * config.programs_per_sm
             _persistent_linear_kernel[(num_programs,)](
                 x_desc=TensorDescriptor.from_tensor(tma_aligned(x), [config.block_m, config.block_k]),
                 weight_desc=TensorDescriptor.from_tensor(projections, weight_block),
-                out=out,
+                out=TensorDescriptor.from_tensor(out, out_block),
                 GROUP_M=PERSISTENT_GROUP_M,
                 NUM_PROGRAMS=num_programs,
                 **common_arguments,

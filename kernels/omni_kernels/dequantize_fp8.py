@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ._checks import check_tensor
 from ._custom_op import custom_op
+from ._device_functions import FP8_EXPONENT_BIASES, upcast_e4m3
 from ._launch import cdiv, device_guard, jit, num_warps_for, runs_triton, tl
 
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 BLOCK_N = 2048
 NUM_THREADS = 128
 
@@ -24,20 +24,16 @@ def _dequantize_fp8_kernel(
     scales_ptr: tl.tensor,  # [rows]
     out_ptr: tl.tensor,  # [rows, N]
     N: tl.constexpr,
-    FNUZ: tl.constexpr,
+    EXPONENT_BIAS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
     BLOCKS_PER_ROW: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     row = (tl.program_id(0) // BLOCKS_PER_ROW).to(tl.int64)
     offs_n = tl.program_id(0) % BLOCKS_PER_ROW * BLOCK_N + tl.arange(0, BLOCK_N)
-    bits = tl.load(bytes_ptr + row * N + offs_n, mask=offs_n < N, other=0).to(tl.uint16)
-
-    # Moved into a float16's fields, the bits are right but for the exponent's bias: 15, against 7 or 8.
-    sign = bits & 0x80
-    magnitude = bits & 0x7F
-    values = ((sign << 8) | (magnitude << 7)).to(tl.float16, bitcast=True).to(tl.float32)
-    values *= 128.0 if FNUZ else 256.0
-    is_nan = bits == 0x80 if FNUZ else magnitude == 0x7F
+    bits = tl.load(bytes_ptr + row * N + offs_n, mask=offs_n < N, other=0)
+    values = upcast_e4m3(bits, EXPONENT_BIAS, TO_FP32=True)
+    # The upcast reads NaN as a number. AMD's type, whose bias is 8, keeps its NaN where minus zero would be.
+    is_nan = bits == -0x80 if EXPONENT_BIAS == 8 else (bits & 0x7F) == 0x7F
     values = tl.where(is_nan, float("nan"), values)
     tl.store(out_ptr + row * N + offs_n, values * tl.load(scales_ptr + row), mask=offs_n < N)
 
@@ -51,7 +47,7 @@ def dequantize_fp8(values: Tensor, scales: Tensor, out: Tensor) -> None:
     device = out.device
     check_tensor("out", out, (None, None), device)
     num_rows, width = out.shape
-    check_tensor("values", values, (num_rows, width), device, FP8_DTYPES)
+    check_tensor("values", values, (num_rows, width), device, FP8_EXPONENT_BIASES)
     check_tensor("scales", scales, (num_rows,), device, [torch.float32])
     if not out.is_contiguous():
         raise ValueError("out must be contiguous")
@@ -61,11 +57,11 @@ def dequantize_fp8(values: Tensor, scales: Tensor, out: Tensor) -> None:
 
     with device_guard(out):
         _dequantize_fp8_kernel[(num_rows * cdiv(width, BLOCK_N),)](
-            bytes_ptr=values.contiguous().view(torch.uint8),
+            bytes_ptr=values.contiguous().view(torch.int8),
             scales_ptr=scales.contiguous(),
             out_ptr=out,
             N=width,
-            FNUZ=values.dtype == torch.float8_e4m3fnuz,
+            EXPONENT_BIAS=FP8_EXPONENT_BIASES[values.dtype],
             BLOCK_N=BLOCK_N,
             num_warps=num_warps_for(NUM_THREADS, out),
         )

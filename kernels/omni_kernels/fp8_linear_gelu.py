@@ -4,8 +4,9 @@ A row's scale is needed before the row is complete, so it comes from a bound, by
 
     |gelu(x . w + b)| <= |x . w + b| <= norm(x) * max(norm(w)) + max(|b|)
 
-In trained models the bound is tens of times a row's largest value. That costs almost nothing, since FP8
-is as precise at 1/28,000 of its largest value as at the top.
+In DINOv2-small the bound is 8 to 23 times a row's largest value. That costs almost nothing, since FP8
+is as precise at 1/28,000 of its largest value as at the top. SwiGLU has no such epilogue: it multiplies
+two outputs, which would square that factor.
 """
 
 from __future__ import annotations

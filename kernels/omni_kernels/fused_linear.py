@@ -15,7 +15,15 @@ from omni_platforms import platform_of
 
 from ._checks import check_tensor
 from ._custom_op import custom_op
-from ._device_functions import dot, pdl_launch_dependents, pdl_prefetch, pdl_wait, zero_accumulator
+from ._device_functions import (
+    FP8_EXPONENT_BIASES,
+    dot,
+    pdl_launch_dependents,
+    pdl_prefetch,
+    pdl_wait,
+    upcast_e4m3,
+    zero_accumulator,
+)
 from ._launch import (
     cdiv,
     contiguous,
@@ -36,7 +44,6 @@ from .swiglu import swiglu
 MAX_DECODE_ROWS = 16
 PREFETCHING_PROGRAMS_PER_SM = 3
 MIN_INT8_BLOCK_M = 8  # This is the short side of the INT8 tensor cores' tile.
-FP8_EXPONENT_BIASES = {torch.float8_e4m3fn: 7, torch.float8_e4m3fnuz: 8}
 
 
 def _torch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, weight_scales: Tensor | None) -> Tensor:
@@ -64,22 +71,6 @@ def reference(
     if gated:
         out = swiglu_reference(out)
     return residual, out
-
-
-@jit
-def _upcast_e4m3(bits: tl.tensor, EXPONENT_BIAS: tl.constexpr, TO_FP32: tl.constexpr) -> tl.tensor:
-    """Convert E4M3, given as int8, to float32 or bfloat16.
-
-    Triton's conversion cannot keep up with memory, and older GPUs lack the type. So the sign, exponent and
-    mantissa are shifted to their bits in the wider type, and a multiplication corrects the exponent's bias.
-    """
-    # Each mask keeps the sign and the 7 shifted bits: they are 0x87F00000 and 0x87F0 as signed integers.
-    if TO_FP32:
-        unscaled = ((bits.to(tl.int32) << 20) & -0x78100000).to(tl.float32, bitcast=True)
-    else:
-        unscaled = ((bits.to(tl.int16) << 4) & -0x7810).to(tl.bfloat16, bitcast=True)
-    WIDE_EXPONENT_BIAS: tl.constexpr = 127
-    return unscaled * tl.full([], 2.0 ** (WIDE_EXPONENT_BIAS - EXPONENT_BIAS), unscaled.dtype)
 
 
 @jit(do_not_specialize=["M"])
@@ -142,7 +133,7 @@ def _fused_linear_kernel(
         x_ptrs = x_ptr + offs_m * K + offs_k
         x = tl.load(x_ptrs, mask=(offs_m < M) & (offs_k < K), other=0.0)
         if EXPONENT_BIAS is not None:
-            weight = _upcast_e4m3(weight, EXPONENT_BIAS, TO_FP32=FP32_DOT)
+            weight = upcast_e4m3(weight, EXPONENT_BIAS, TO_FP32=FP32_DOT)
         elif weight_scales_ptr is not None and x_scales_ptr is None:
             weight = weight.to(tl.float32)
         if not FP32_DOT:

@@ -18,7 +18,7 @@ from ._scaled_mm import Epilogue, check_operands, has_aligned_sizes, split_colum
 from .fp8_linear import fp8_linear, multiplies_fp8
 from .int8_linear import int8_linear
 
-MIN_BUSY_SHARE = 0.9
+MIN_BUSY_SHARE = 0.9  # of the SMs, on average over the waves of tiles
 
 
 def _add_gated(update: Tensor, residual: Tensor, gate: Tensor, choices: Tensor | None) -> None:
@@ -48,14 +48,14 @@ def _residual_epilogue(
     residual: tl.tensor,
     args: tl.tuple,
 ) -> None:
-    # The gates are counted in elements: Triton would compile again for a count of sets that is 1.
-    gate_ptr, gate_numel = args[:2]
+    # The gate's size is in elements. Given the number of sets, Triton would compile again when it is 1.
+    gate_ptr, gate_numel, choices_ptr = args
     offs_n = start_n + tl.arange(0, tile.shape[1])
-    if args[2] is None:
+    if choices_ptr is None:
         tile *= tl.load(gate_ptr + offs_n, mask=offs_n < N, other=0.0).to(tl.float32)[None, :]
     else:
         offs_m = tl.minimum(start_m + tl.arange(0, tile.shape[0]), M - 1)
-        choices = tl.load(args[2] + offs_m)
+        choices = tl.load(choices_ptr + offs_m)
         choices = tl.minimum(tl.maximum(choices, 0), gate_numel // N - 1).to(tl.int32)
         # A tile's rows nearly always share one gate, so this loop is cheaper than a gate for each row.
         choice = tl.min(choices)
@@ -89,7 +89,7 @@ def residual_tiles(weight: Tensor, num_rows: int) -> MatmulConfig | None:
     config = platform.fp8_tiles()
     if config is None:
         return None
-    # The library's tiles are smaller. Where ours would leave many SMs idle, it wins despite the extra pass.
+    # The library's tiles are smaller. Where ours would leave many SMs idle, it keeps the matmul.
     num_tiles = cdiv(num_rows, config.block_m) * cdiv(len(weight), config.block_n)
     num_waves = cdiv(num_tiles, platform.num_sms)
     return config if num_tiles >= MIN_BUSY_SHARE * num_waves * platform.num_sms else None

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from exact_products import exact_operands
+from exact_products import PATHS, exact_operands, tiles_for
 from marks import examples_divided_by
 from omni_kernels import fp8_linear_gelu, gated_residual_linear, quantize, quantize_int8
 from omni_kernels.gated_residual_linear import residual_tiles
-from omni_platforms import MatmulConfig, platform_of
-from omni_platforms.cuda import HOPPER_INT8_TILE, HOPPER_TILE, MEDIUM_TILE
+from omni_platforms import platform_of
 from omni_rt.cli.selftest import relative_error
 from posing import GPUS, posing_as_gpu
 from tensor_strategies import TensorFactory, tensor_factories
@@ -22,18 +21,8 @@ few_examples = examples_divided_by(6)
 BFLOAT16_EPS = torch.finfo(torch.bfloat16).eps
 
 
-def tiles_for(device, path, dtype):
-    if device.type == "cpu":
-        return MatmulConfig(16, 128, num_warps=4, num_stages=1, persistent=path == "persistent")
-    if path == "pointers":
-        return MEDIUM_TILE
-    if platform_of(device).fp8_tiles() is None:
-        pytest.skip("only Hopper runs the persistent path")
-    return HOPPER_INT8_TILE if dtype == torch.int8 else HOPPER_TILE
-
-
 @pytest.mark.parametrize("number_format", ["fp8", "int8"])
-@pytest.mark.parametrize("path", ["persistent", "pointers"])
+@pytest.mark.parametrize("path", PATHS)
 @few_examples
 @given(
     make=tensor_factories([torch.bfloat16]),
@@ -81,7 +70,7 @@ def test_a_choice_out_of_range_is_clamped(fp8_device):
     assert torch.equal(got, expected)
 
 
-@pytest.mark.parametrize("path", ["persistent", "pointers"])
+@pytest.mark.parametrize("path", PATHS)
 @few_examples
 @given(
     make=tensor_factories([torch.bfloat16]),

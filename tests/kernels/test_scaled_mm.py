@@ -5,36 +5,25 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from exact_products import check_product
+from exact_products import PATHS, check_product, tiles_for
 from marks import examples_divided_by, long_except
 from omni_kernels import int8_linear
 from omni_kernels._scaled_mm import PERSISTENT_GROUP_M, POINTER_GROUP_M, scaled_mm
 from omni_kernels.quantize import ACTIVATIONS
-from omni_platforms import MatmulConfig, platform_of
+from omni_platforms import platform_of
 from omni_platforms.cpu import Cpu
-from omni_platforms.cuda import HOPPER_INT8_TILE, HOPPER_TILE, MEDIUM_TILE
 from tensor_strategies import TensorFactory, tensor_factories
 
 few_examples = examples_divided_by(6)
-GPU_CONFIGS = {"persistent": HOPPER_TILE, "pointers": MEDIUM_TILE}
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("number_format", long_except(["int8"], ["fp8", "int8"]))
-@pytest.mark.parametrize("path", GPU_CONFIGS)
+@pytest.mark.parametrize("path", PATHS)
 def test_each_path(triton_device, monkeypatch, path, number_format, activation):
-    platform = platform_of(triton_device)
-    config = GPU_CONFIGS[path]
-    if triton_device.type == "cpu":
-        config = MatmulConfig(16, 128, num_warps=4, num_stages=1, persistent=config.persistent)
-        monkeypatch.setattr(Cpu, "num_sms", 3)
-    elif number_format == "fp8" and not platform.has_fp8:
-        pytest.skip("this GPU has no FP8")
-    elif config.persistent and platform.fp8_tiles() != config:
-        pytest.skip("only Hopper runs the persistent path")
-    elif config.persistent and number_format == "int8":
-        config = HOPPER_INT8_TILE
-    dtype = torch.int8 if number_format == "int8" else platform.fp8_dtype
+    monkeypatch.setattr(Cpu, "num_sms", 3)
+    dtype = torch.int8 if number_format == "int8" else platform_of(triton_device).fp8_dtype
+    config = tiles_for(triton_device, path, dtype)
     # There are two groups of row tiles, and no size is a whole number of tiles.
     group_m = PERSISTENT_GROUP_M if config.persistent else POINTER_GROUP_M
     shape = (group_m * config.block_m + 5, config.block_n + 16, config.block_k + 16)

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from internals import record_calls
-from omni_models.checkpoint.component import Component
-from omni_models.checkpoint.dummy import DummyCheckpoint
+from linear_layers import load_dummy_block
 from omni_models.layers.dit_block import BlockModulation, DiTBlock
 from omni_models.layers.heads import Heads
 from omni_models.layers.mlp import MLP
@@ -17,7 +16,6 @@ from omni_models.layers.residual import GatedResidual
 from omni_models.quantization.fp8 import Fp8Method
 from omni_models.quantization.row_scaled import RowScaledMethod
 from omni_models.runtime.context import RuntimeContext
-from omni_models.runtime.loader import load
 from omni_platforms import platform_of
 from omni_rt.cli.selftest import relative_error
 
@@ -31,11 +29,7 @@ def dummy_block(device, quantization):
     with torch.device("meta"):
         mlp = MLP(HIDDEN_SIZE, 2 * HIDDEN_SIZE, "gelu", group=group)
         block = DiTBlock(Heads(1, 1, HIDDEN_SIZE), QKNorm("rms", HIDDEN_SIZE), mlp, group=group)
-
-    def stored_names(path):
-        return [path.replace("qkv", part) for part in "qkv"] if "qkv" in path else [path]
-
-    load(DummyCheckpoint("block", {}), [Component("transformer", block, stored_names)], context)
+    load_dummy_block(block, context)
     return block
 
 
@@ -60,7 +54,7 @@ def test_two_blocks(fp8_device, monkeypatch, quantization, num_quantizing):
         return hidden.summed().float() - original_x
 
     additions = record_calls(monkeypatch, RowScaledMethod, "add_to_residual", lambda call: None)
-    quantizings = record_calls(monkeypatch, Fp8Method, "apply_and_quantize", lambda call: None)
+    quantizings = record_calls(monkeypatch, Fp8Method, "apply_gelu_and_quantize", lambda call: None)
     fused = updates()
     assert torch.equal(x, original_x)
     assert len(additions) == 3  # The first would have changed the caller's tensor.

@@ -5,16 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from linear_layers import load_dummy_block
 from omni_bench.families import family_of
-from omni_models.checkpoint.component import Component
-from omni_models.checkpoint.dummy import DummyCheckpoint
 from omni_models.families.qwen_image.transformer import DualStreamBlock
 from omni_models.families.registry import open_model
 from omni_models.layers.dit_block import BlockModulation
 from omni_models.layers.packing import pack
 from omni_models.layers.residual import GatedResidual
 from omni_models.runtime.context import RuntimeContext
-from omni_models.runtime.loader import load
 from omni_platforms import platform_of
 from omni_platforms.cpu import Cpu
 from omni_rt.cli.selftest import relative_error
@@ -24,10 +22,6 @@ OUTLIER_CHANNELS = [3, 77, 1500, 2900]
 OUTLIER_FACTOR = 30
 
 
-def stored_names(path):
-    return [path.replace("qkv", part) for part in "qkv"] if "qkv" in path else [path]
-
-
 @torch.no_grad()
 def block_updates(device, dtype, quantization):
     """What one of Qwen-Image's blocks adds to each stream. The sums' own rounding would hide its error."""
@@ -35,7 +29,7 @@ def block_updates(device, dtype, quantization):
     context = replace(RuntimeContext(platform_of(device), dtype, "sdpa"), quantization=quantization)
     with torch.device("meta"):
         block = DualStreamBlock(config, context)
-    load(DummyCheckpoint("block", {}), [Component("transformer", block, stored_names)], context)
+    load_dummy_block(block, context)
     for stream in (block.image, block.text):
         stream.mlp.up.bias[OUTLIER_CHANNELS] = OUTLIER_FACTOR  # outliers in the MLP's activations
 

@@ -14,12 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from omni_models.checkpoint.component import WeightShard
-from omni_models.quantization.base import LayerRole, LinearBase
+from omni_models.quantization.base import LayerRole, LinearBase, Weights
 from omni_models.quantization.inputs import (
     PLAIN,
     IndexedRows,
     InputFormat,
     LinearInput,
+    MatmulInput,
     QuantizedInput,
     apply_activation,
     num_rows,
@@ -100,21 +101,26 @@ class Linear(LinearBase):
         return self._linear(x, self.bias, activation)
 
     def _linear(self, x: LinearInput, bias: Tensor | None, activation: str | None) -> Tensor:
-        if isinstance(x, IndexedRows):
-            x = self.input_format(num_rows(x)).gather(x)
         weights = self.weights
-        matmul_input = x
-        if isinstance(x, Tensor):
-            matmul_input = self.method.input_format(weights, len(x)).convert(x)
-
         lora = ACTIVE_LORA.get().get(self)
         if lora is None:
+            matmul_input = self._matmul_input(weights, x)
             return self.method.apply(weights, matmul_input, bias, activation, self.batch_invariant)
-        # The LoRA's product comes before the activation, so that cannot be fused into the matmul.
+
+        if isinstance(x, IndexedRows):
+            x = PLAIN.gather(x)
         assert isinstance(x, Tensor)
-        out = self.method.apply(weights, matmul_input, bias, None, self.batch_invariant)
+        # The LoRA's product comes before the activation, so that cannot be fused into the matmul.
+        out = self.method.apply(weights, self._matmul_input(weights, x), bias, None, self.batch_invariant)
         lora.add_to(out, x)
         return apply_activation(out, activation)
+
+    def _matmul_input(self, weights: Weights, x: LinearInput) -> MatmulInput:
+        """Bring `x` into the method's format, unless the op before this layer has done so."""
+        if isinstance(x, QuantizedInput):
+            return x
+        input_format = self.method.input_format(weights, num_rows(x))
+        return input_format.gather(x) if isinstance(x, IndexedRows) else input_format.convert(x)
 
 
 class ColumnParallelLinear(Linear):
@@ -194,9 +200,11 @@ class RowParallelLinear(Linear):
         return apply_activation(self.group.all_reduce(self._linear(x, bias, None)), activation)
 
     def has_residual_epilogue(self, rows: int) -> bool:
-        """With a LoRA or with other ranks, the matmul's output is only a part of the layer's."""
-        is_whole = self.group.size == 1 and self not in ACTIVE_LORA.get()
-        return is_whole and self.method.has_residual_epilogue(self.weights, rows)
+        """Whether the matmul can add the layer's output to a residual, for a batch of `rows`."""
+        # With other ranks, the matmul gives only a part of the output. With a LoRA, the format is plain.
+        if self.group.size > 1 or not self.input_format(rows).is_quantized:
+            return False
+        return self.method.has_residual_epilogue(self.weights, rows)
 
     def add_to_residual(
         self, x: LinearInput, residual: Tensor, gate: Tensor, modulation_index: Tensor | None
@@ -205,13 +213,10 @@ class RowParallelLinear(Linear):
 
         No forward hook runs, so offloaded weights must have come with an earlier layer of the same block.
         """
-        input_format = self.input_format(num_rows(x))
-        if isinstance(x, IndexedRows):
-            x = input_format.gather(x)
-        if isinstance(x, Tensor):
-            x = input_format.convert(x)
+        weights = self.weights
+        x = self._matmul_input(weights, x)
         assert isinstance(x, QuantizedInput)
-        self.method.add_to_residual(self.weights, x, self.bias, residual, gate, modulation_index)
+        self.method.add_to_residual(weights, x, self.bias, residual, gate, modulation_index)
 
 
 class VocabParallelEmbedding(LinearBase):

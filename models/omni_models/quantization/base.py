@@ -73,16 +73,18 @@ class LinearMethod(ABC):
         With `batch_invariant`, a row of a decode batch must get the same bits whatever else is in the batch.
         """
 
-    def has_quantizing_epilogue(self, weights: Weights, num_rows: int, activation: str) -> bool:
-        """Whether `apply_and_quantize` exists, and is faster than quantizing the result of `apply`."""
+    def has_quantizing_epilogue(self, num_rows: int) -> bool:
+        """Whether `apply_gelu_and_quantize` exists, and is faster than quantizing the result of `apply`."""
         return False
 
-    def apply_and_quantize(self, weights: Weights, x: QuantizedInput, bias: Tensor | None) -> QuantizedInput:
-        """Return the activated result in the format in which `x` came."""
+    def apply_gelu_and_quantize(
+        self, weights: Weights, x: QuantizedInput, bias: Tensor | None
+    ) -> QuantizedInput:
+        """Return `gelu(x @ weight.T + bias)`, in the format in which `x` came."""
         raise NotImplementedError
 
     def has_residual_epilogue(self, weights: Weights, num_rows: int) -> bool:
-        """Whether `add_to_residual` exists for a batch of that many rows."""
+        """Whether `add_to_residual` exists for a quantized batch of that many rows."""
         return False
 
     def add_to_residual(

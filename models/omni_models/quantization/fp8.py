@@ -59,12 +59,12 @@ class Fp8Method(RowScaledMethod):
             return fp8_linear(x.values, x.scales, weight, weight_scales, bias, activation=activation)
         return decode_linear(x, weight, bias, activation, weight_scales)
 
-    def has_quantizing_epilogue(self, weights: Weights, num_rows: int, activation: str) -> bool:
-        # SwiGLU multiplies two outputs, which would square the slack of the bound.
-        is_gain = activation == "gelu" and num_rows >= MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE
-        return is_gain and self.platform.fp8_tiles() is not None
+    def has_quantizing_epilogue(self, num_rows: int) -> bool:
+        return num_rows >= MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE and self.platform.fp8_tiles() is not None
 
-    def apply_and_quantize(self, weights: Weights, x: QuantizedInput, bias: Tensor | None) -> QuantizedInput:
+    def apply_gelu_and_quantize(
+        self, weights: Weights, x: QuantizedInput, bias: Tensor | None
+    ) -> QuantizedInput:
         return QuantizedInput(*fp8_linear_gelu(*x, weights["weight"], weights["weight_scales"], bias))
 
     def scratch_bytes(self, weights: Weights) -> int:

@@ -41,8 +41,7 @@ class RowScaledMethod(QuantizeAtLoadMethod):
         return VerbatimTarget("weight", shard.first_target_row) if self._keeps_as_stored(info) else None
 
     def has_residual_epilogue(self, weights: Weights, num_rows: int) -> bool:
-        is_quantized = self.input_format(weights, num_rows).is_quantized
-        return is_quantized and residual_tiles(weights["weight"], num_rows) is not None
+        return residual_tiles(weights["weight"], num_rows) is not None
 
     def add_to_residual(
         self,

@@ -13,7 +13,8 @@ from omni_platforms import Platform, platform_of
 from .parallel import ProcessGroups
 
 T = TypeVar("T")
-MAX_SIDE_ROWS = 512  # With more, kernels fill the device by themselves, and a stream only costs memory.
+# With more rows, `side` fills the device by itself, and a second CUDA stream would only cost memory.
+MAX_SIDE_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class RuntimeContext:
 
     def run_concurrently(self, main: Callable[[], T], side: Callable[[], T], side_rows: int) -> tuple[T, T]:
         """As `Platform.run_concurrently`, where that is safe and a gain."""
-        has_collectives = self.groups.world.size > self.groups.cfg.size  # Their order must be fixed.
-        if has_collectives or side_rows > MAX_SIDE_ROWS:
+        # Every rank must run its collectives in the same order, which two CUDA streams would not ensure.
+        if self.groups.has_collectives_in_forward or side_rows > MAX_SIDE_ROWS:
             return main(), side()
         return self.platform.run_concurrently(main, side)
 

@@ -57,7 +57,7 @@ class CUDAGraphRunner:
             capturable = BACKENDS[context.attention_backend].CAPTURABLE
         self._capturable = capturable and groups.world.capturable
         self._is_only_rank = groups.world.size == 1
-        self._may_hold_collectives = groups.world.size > groups.cfg.size  # CFG ranks meet outside the graphs
+        self._may_hold_collectives = groups.has_collectives_in_forward
 
         self._graphs: OrderedDict[object, CapturedGraph] = OrderedDict()
         self._capture: GraphCapture | None = None  # None while calls must be eager

@@ -62,6 +62,11 @@ class ProcessGroups:
                 groups[axis] = world if size == parallel.world_size else new_group(parallel.partition(axis))
         return cls(**groups, world=world)
 
+    @property
+    def has_collectives_in_forward(self) -> bool:
+        """Whether ranks meet inside a model's forward pass. CFG ranks meet only after it."""
+        return self.world.size > self.cfg.size
+
     def warm_up(self, platform: Platform) -> int:
         """Use each collective once. Returns the bytes that their buffers took outside torch's allocator."""
         if self.world.size == 1:
