@@ -36,22 +36,21 @@ def whole_numbers(x, dtype):
     return storage.as_strided(x.shape, x.stride(), x.storage_offset()).copy_(values.round())
 
 
-def exact_operands(device, dtype, make, shape, has_bias):
-    """Return a product's operands, and its result in float64."""
+def exact_operands(device, dtype, make, shape, has_bias, first_gain=1):
+    """Return a product's operands, and its result in float64. `first_gain` scales the first output."""
     rows, out_features, in_features = shape
     x = whole_numbers(make(device, rows, in_features), dtype)
     weight = whole_numbers(make(device, out_features, in_features), dtype)
     scales = make(device, rows, extreme=True).float().abs()
     weight_scales = make(device, out_features).float().abs() / (900 if dtype == torch.int8 else 1)
+    weight_scales[:1] *= first_gain
     bias = make(device, out_features) if has_bias else None
     linear = x.double() @ weight.double().T * scales[:, None] * weight_scales + (bias if has_bias else 0)
     return (x, scales, weight, weight_scales, bias), linear
 
 
-def check_product(product, device, dtype, make, shape, activation, has_bias):
-    operands, linear = exact_operands(device, dtype, make, shape, has_bias)
-    got = product(*operands, activation=activation)
-
+def activated(linear, activation):
+    """Return the exact activation, and the error allowed for the kernel's tanh, which is good to 11 bits."""
     exact = linear
     tanh_factor = torch.zeros_like(linear)
     if activation == "swiglu":
@@ -61,7 +60,14 @@ def check_product(product, device, dtype, make, shape, activation, has_bias):
     elif activation == "gelu":
         exact = F.gelu(linear, approximate="tanh")
         tanh_factor = linear
-    tanh_error = 2**-11 * tanh_factor.abs()  # The kernel's tanh is good to 11 bits.
+    return exact, 2**-11 * tanh_factor.abs()
+
+
+def check_product(product, device, dtype, make, shape, activation, has_bias):
+    operands, linear = exact_operands(device, dtype, make, shape, has_bias)
+    got = product(*operands, activation=activation)
+
+    exact, tanh_error = activated(linear, activation)
     rounding = torch.finfo(torch.bfloat16).eps * exact.abs() + tanh_error
     assert got.shape == exact.shape
     assert got.dtype == torch.bfloat16

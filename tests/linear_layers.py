@@ -36,8 +36,10 @@ def linear_layer(method, weight, bias=None, dtype=torch.float32, **options):
     return layer
 
 
-def load_dummy_block(block, context):
+def load_dummy_block(block, context, activation="gelu"):
     def stored_names(path):
+        if "mlp.up" in path and activation == "swiglu":
+            return [path.replace("up", part) for part in ("gate", "up")]
         return [path.replace("qkv", part) for part in "qkv"] if "qkv" in path else [path]
 
     load(DummyCheckpoint("block", {}), [Component("transformer", block, stored_names)], context)

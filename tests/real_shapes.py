@@ -88,8 +88,8 @@ def _quantized_samples(shape):
         if not shape.activation:
             gated = (_empty(len(x), len(weight)), _empty(2, len(weight)), _empty(len(x), dtype=torch.int64))
             yield Sample("gated_residual_linear", "", (*operands, *gated), {})
-        if shape.activation == "gelu" and linear_op == "fp8_linear":
-            yield Sample("fp8_linear_gelu", "", operands, {})
+        if shape.activation and linear_op == "fp8_linear":
+            yield Sample("fp8_linear_quantize", "", operands, options)
     weight, weight_scales = _empty_quantized(shape.out_features, shape.in_features, torch.float8_e4m3fn)
     options = {"weight_scales": weight_scales, "gated": shape.activation == "swiglu"}
     yield Sample("fused_linear", "", (_empty(1, shape.in_features), weight, bias), options)

@@ -49,7 +49,7 @@ KERNEL_CATEGORIES = {
     "Attention": "flash|_decode_",
     "Norms": "(modulated|residual)_norm",
     "QK norm and RoPE": "qk_norm",
-    "Activations and quantizing": "_quantize|_swiglu|_weight_maxima|_out_scales",
+    "Activations and quantizing": "_quantize|_swiglu|_rescale",
     "Other kernels": "^(?!between kernels)",
     "Idle": "between kernels",
 }

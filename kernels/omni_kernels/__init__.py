@@ -13,7 +13,7 @@ from .dequantize_fp8 import dequantize_fp8
 from .dequantize_gguf import dequantize_gguf
 from .diffusers_patch import patch_diffusers, unpatch_diffusers
 from .fp8_linear import fp8_linear
-from .fp8_linear_gelu import fp8_linear_gelu
+from .fp8_linear_quantize import fp8_linear_quantize
 from .fused_linear import fused_linear
 from .gated_residual_linear import gated_residual_linear
 from .group_norm import group_norm
@@ -40,7 +40,7 @@ __all__ = [
     "dequantize_fp8",
     "dequantize_gguf",
     "fp8_linear",
-    "fp8_linear_gelu",
+    "fp8_linear_quantize",
     "fused_linear",
     "gated_residual_linear",
     "group_norm",

@@ -338,12 +338,12 @@ def launch(
             projections = tma_aligned(weight).unflatten(0, (-1, N))
             weight_block = [len(projections), config.block_n // len(projections), config.block_k]
             # Stores pass through shared memory, which holds a whole FP8 tile, but half a bfloat16 one.
-            out_block = [config.block_m, config.block_n // out.element_size()]
+            block_out = min(width_after(activation, config.block_n), config.block_n // out.element_size())
             num_programs = platform.num_sms * config.programs_per_sm
             _persistent_linear_kernel[(num_programs,)](
                 x_desc=TensorDescriptor.from_tensor(tma_aligned(x), [config.block_m, config.block_k]),
                 weight_desc=TensorDescriptor.from_tensor(projections, weight_block),
-                out=TensorDescriptor.from_tensor(out, out_block),
+                out=TensorDescriptor.from_tensor(out, [config.block_m, block_out]),
                 GROUP_M=PERSISTENT_GROUP_M,
                 NUM_PROGRAMS=num_programs,
                 **common_arguments,

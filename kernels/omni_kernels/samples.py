@@ -51,7 +51,7 @@ class Sample(NamedTuple):
 
     @property
     def quantizes(self) -> bool:
-        return self.op in ("quantize", "fp8_linear_gelu") or self._is_8_bit_variant
+        return self.op in ("quantize", "fp8_linear_quantize") or self._is_8_bit_variant
 
     def map(self, transform: Callable[[Tensor], Tensor]) -> "Sample":
         return tree_map_only(Tensor, transform, self)
@@ -136,7 +136,7 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
         arguments = (fp8_x, x_scales, fp8_weight, weight_scales, bias)
         for activation in ACTIVATIONS:
             yield Sample("fp8_linear", activation or "", arguments, {"activation": activation})
-        yield Sample("fp8_linear_gelu", "", arguments, {})
+            yield Sample("fp8_linear_quantize", activation or "", arguments, {"activation": activation})
         gated: tuple[Tensor, ...] = (randn(NUM_ROWS, out_features), randn(2, out_features), modulation_index)
         yield Sample("gated_residual_linear", "FP8, two sets", (*arguments, *gated), {})
 

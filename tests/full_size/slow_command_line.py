@@ -81,8 +81,9 @@ def test_bfloat16_agrees_with_diffusers_and_another_prompt_does_not(generate):
     assert other < AGREEMENT_DB <= same
 
 
-def test_fp8_all_draws_its_own_prompt(generate):
-    same, other, _ = generate("--quantization", "fp8-all")
+@pytest.mark.parametrize("quantization", ["fp8-all", "int8"])
+def test_8_bits_draw_their_own_prompt(generate, quantization):
+    same, other, _ = generate("--quantization", quantization)
     assert same > other + 3
 
 

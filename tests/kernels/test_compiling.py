@@ -38,7 +38,8 @@ def compile_for(name, shapes):
 def modules_with_kernels(name):
     files = Path(omni_kernels.__file__).parent.rglob("*.py")
     modules = {file.stem for file in files if "kernel[" in file.read_text()}
-    return modules if name == "sm_90" else modules - {"fp8_linear_gelu"}  # Only Hopper uses that epilogue.
+    # Only Hopper uses the quantizing epilogue.
+    return modules if name == "sm_90" else modules - {"fp8_linear_quantize"}
 
 
 @pytest.mark.parametrize("name", long_except(QUICK_GPUS, GPUS))

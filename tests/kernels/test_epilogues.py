@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from exact_products import PATHS, exact_operands, tiles_for
+from exact_products import PATHS, activated, exact_operands, tiles_for
 from marks import examples_divided_by
-from omni_kernels import fp8_linear_gelu, gated_residual_linear, quantize, quantize_int8
+from omni_kernels import fp8_linear_quantize, gated_residual_linear, quantize, quantize_int8
+from omni_kernels.fp8_linear_quantize import coarse_scales
 from omni_kernels.gated_residual_linear import residual_tiles
 from omni_platforms import platform_of
 from omni_rt.cli.selftest import relative_error
@@ -70,50 +71,56 @@ def test_a_choice_out_of_range_is_clamped(fp8_device):
     assert torch.equal(got, expected)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 @pytest.mark.parametrize("path", PATHS)
 @few_examples
 @given(
     make=tensor_factories([torch.bfloat16]),
     row_tiles=st.sampled_from([0.1, 1, 2.3]),
-    out_features=st.sampled_from([16, 272]),
-    in_features=st.sampled_from([16, 1040]),
+    out_features=st.sampled_from([32, 544]),
+    first_gain=st.sampled_from([1, 20, 1000]),
     has_bias=st.booleans(),
 )
-@example(make=TensorFactory(), row_tiles=4.3, out_features=272, in_features=16, has_bias=True)
-def test_fp8_linear_gelu(fp8_device, monkeypatch, path, make, row_tiles, out_features, in_features, has_bias):
+@example(make=TensorFactory(), row_tiles=4.3, out_features=544, first_gain=20, has_bias=True)
+@example(make=TensorFactory(), row_tiles=0.1, out_features=4640, first_gain=1000, has_bias=False)
+def test_fp8_linear_quantize(
+    fp8_device, monkeypatch, path, activation, make, row_tiles, out_features, first_gain, has_bias
+):
+    """With a gain, the first column's tile takes a larger scale than the others, which are rewritten."""
     platform = platform_of(fp8_device)
     tiles = tiles_for(fp8_device, path, platform.fp8_dtype)
     monkeypatch.setattr(type(platform), "fp8_tiles", lambda self: tiles)
-    shape = (round(row_tiles * tiles.block_m), out_features, in_features)
-    operands, linear = exact_operands(fp8_device, platform.fp8_dtype, make, shape, has_bias)
+    shape = (round(row_tiles * tiles.block_m), out_features, 144)
+    operands, linear = exact_operands(fp8_device, platform.fp8_dtype, make, shape, has_bias, first_gain)
+    exact, tanh_error = activated(linear, activation)
 
-    values, scales = fp8_linear_gelu(*operands)
+    values, scales = fp8_linear_quantize(*operands, activation=activation)
 
-    _, expected_scales = import_module("omni_kernels.fp8_linear_gelu").reference(*operands)
-    torch.testing.assert_close(scales, expected_scales, rtol=1e-4, atol=0)
+    error = tanh_error + 1e-5 * exact.abs()
+    assert (scales >= 0.9999 * coarse_scales((exact.abs() - error).amax(1), values.dtype)).all()
+    assert (scales <= 1.0001 * coarse_scales((exact.abs() + error).amax(1), values.dtype)).all()
     finfo = torch.finfo(values.dtype)
-    exact = F.gelu(linear, approximate="tanh") / scales[:, None]
-    half_step = exact.abs().clamp(min=finfo.tiny) * finfo.eps / 2
-    tanh_error = 2**-11 * linear.abs() / scales[:, None]
-    assert ((values.double() - exact).abs() <= half_step + tanh_error).all()
+    expected = exact / scales[:, None]
+    # A rewritten value is rounded a second time if it becomes subnormal.
+    is_subnormal = expected.abs() < finfo.tiny
+    rounding = (expected.abs() + is_subnormal * finfo.tiny) * finfo.eps / 2
+    assert ((values.double() - expected).abs() <= rounding + tanh_error / scales[:, None]).all()
 
 
-def test_outliers_leave_the_bound_as_precise_as_the_true_maximum(fp8_device):
-    """The weights ignore the input's large channels, which is the worst case for the bound."""
+@pytest.mark.parametrize("absmax", [0.126, 0.5, 2, 8, 31, 33, 1e-9, 1e9])
+def test_a_coarse_scale_is_about_as_precise_as_the_rows_own(absmax):
     torch.manual_seed(0)
-    x = torch.randn(16, 3072, device=fp8_device)
-    weight = torch.randn(128, 3072, device=fp8_device) / 3072**0.5
-    x[:, :4] *= 100
-    weight[:, :4] = 0
-    weight[0] *= 10
-    operands = (*quantize(x), *quantize(weight))
-    x, weight = (values.float() * scales[:, None] for values, scales in (operands[:2], operands[2:]))
-    exact = F.gelu(x @ weight.T, approximate="tanh")
+    gate, up = torch.randn(2, 16, 18944)
+    rows = F.silu(gate) * up
+    rows *= absmax / rows.abs().amax(1, keepdim=True)
+    own_values, own_scales = quantize(rows)
+    scales = coarse_scales(rows.abs().amax(1), own_values.dtype)
+    assert (scales >= own_scales).all()
+    assert (scales < 256 * own_scales).all()
 
-    def error(values, scales):  # without the large output, which would hide the others
-        return relative_error((values.float() * scales[:, None])[:, 1:], exact[:, 1:])
-
-    assert error(*fp8_linear_gelu(*operands)) < 1.1 * error(*quantize(exact))
+    values = (rows / scales[:, None]).to(own_values.dtype)
+    own_error = relative_error(own_values.float() * own_scales[:, None], rows)
+    assert relative_error(values.float() * scales[:, None], rows) < 1.03 * own_error
 
 
 # The interpreter reads FP8's NaN as a number.
@@ -121,7 +128,7 @@ def test_outliers_leave_the_bound_as_precise_as_the_true_maximum(fp8_device):
 def test_an_overflow_is_not_hidden(fp8_device, bad):
     x = torch.ones(2, 32, device=fp8_device)
     x[1, 5] = bad
-    values, scales = fp8_linear_gelu(*quantize(x), *quantize(torch.ones(16, 32, device=fp8_device)))
+    values, scales = fp8_linear_quantize(*quantize(x), *quantize(torch.ones(16, 32, device=fp8_device)))
     assert (values.float() * scales[:, None]).isfinite().all(1).tolist() == [True, False]
 
 

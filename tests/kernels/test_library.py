@@ -207,13 +207,15 @@ def _add_to_residual(x, randn):
 
 
 def _gelu_to_fp8(x, randn):
-    values, scales = omni_kernels.fp8_linear_gelu(*quantize(x), *quantize(randn(4096, 4096)))
+    weight = randn(4096, 4096)
+    weight[:256] *= 256  # The other tiles must then be rewritten.
+    values, scales = omni_kernels.fp8_linear_quantize(*quantize(x), *quantize(weight), activation="gelu")
     return values.view(torch.uint8), scales
 
 
 ROW_WISE_CALLS = {
     "gated_residual_linear": _add_to_residual,
-    "fp8_linear_gelu": _gelu_to_fp8,
+    "fp8_linear_quantize": _gelu_to_fp8,
     "attention": _attend,
     "copy_rows": _copy,
     "decode_attention": _decode,

@@ -23,22 +23,23 @@ HIDDEN_SIZE = 64
 NUM_ROWS = 20
 
 
-def dummy_block(device, quantization):
+def dummy_block(device, quantization, activation):
     context = replace(RuntimeContext(platform_of(device), torch.bfloat16, "sdpa"), quantization=quantization)
     group = context.groups.tp
     with torch.device("meta"):
-        mlp = MLP(HIDDEN_SIZE, 2 * HIDDEN_SIZE, "gelu", group=group)
+        mlp = MLP(HIDDEN_SIZE, 2 * HIDDEN_SIZE, activation, group=group)
         block = DiTBlock(Heads(1, 1, HIDDEN_SIZE), QKNorm("rms", HIDDEN_SIZE), mlp, group=group)
-    load_dummy_block(block, context)
+    load_dummy_block(block, context, activation)
     return block
 
 
 @pytest.mark.parametrize(("quantization", "num_quantizing"), [("fp8", 2), ("int8", 0)])
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 @torch.no_grad()
-def test_two_blocks(fp8_device, monkeypatch, quantization, num_quantizing):
+def test_two_blocks(fp8_device, monkeypatch, activation, quantization, num_quantizing):
     monkeypatch.setattr("omni_models.quantization.fp8.MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE", NUM_ROWS)
     monkeypatch.setattr(import_module("omni_kernels.gated_residual_linear"), "MIN_BUSY_SHARE", 0)
-    block = dummy_block(fp8_device, quantization)
+    block = dummy_block(fp8_device, quantization, activation)
     torch.manual_seed(0)
     x, attended = torch.randn(2, NUM_ROWS, HIDDEN_SIZE, device=fp8_device).bfloat16()
     x /= 16  # so that rounding the sums does not hide the updates
@@ -54,7 +55,7 @@ def test_two_blocks(fp8_device, monkeypatch, quantization, num_quantizing):
         return hidden.summed().float() - original_x
 
     additions = record_calls(monkeypatch, RowScaledMethod, "add_to_residual", lambda call: None)
-    quantizings = record_calls(monkeypatch, Fp8Method, "apply_gelu_and_quantize", lambda call: None)
+    quantizings = record_calls(monkeypatch, Fp8Method, "apply_and_quantize", lambda call: None)
     fused = updates()
     assert torch.equal(x, original_x)
     assert len(additions) == 3  # The first would have changed the caller's tensor.

@@ -83,6 +83,7 @@ class BagelFamily(Family):
             yield cases.residual_norm(first.image_rows, first.hidden_size, number_format)
             yield cases.quantize(first.image_rows, intermediate_size, number_format)
             yield cases.quantized_linear(first.image_rows, first.block_shapes.up, number_format, "swiglu")
+        yield cases.fp8_linear_quantize(first.image_rows, first.block_shapes.up, "swiglu")
         yield from cases.decode_step(vocab_size=self.model.tokenizer.vocab_size)
 
     def denoiser_args(self, denoiser: Any, grid: Grid, sigma: float) -> tuple[Any, ...]:

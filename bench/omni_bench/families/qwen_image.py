@@ -110,7 +110,7 @@ class QwenFamily(DiffusersFamily):
             yield cases.modulated_norm(first.image_rows, first.hidden_size, number_format)
             yield cases.quantize(first.image_rows, intermediate_size, number_format, gelu=True)
             yield cases.quantized_linear(first.image_rows, first.block_shapes.up, number_format, "gelu")
-        yield cases.fp8_linear_gelu(first.image_rows, first.block_shapes.up)
+        yield cases.fp8_linear_quantize(first.image_rows, first.block_shapes.up, "gelu")
         yield cases.gated_residual_linear(first.image_rows, first.block_shapes.down)
         yield cases.dequantize_fp8(first.block_shapes.down)
         for block_type in ("Q4_K", "Q6_K"):

@@ -205,13 +205,11 @@ class Cases:
             arguments=arguments,
         )
 
-    def fp8_linear_gelu(self, rows: int, shape: LinearShape) -> Case:
-        linear = self.quantized_linear(rows, shape, "fp8", "gelu")
-        elements_saved = (1 - QUANTIZED_ELEMENT) * rows * shape.out_features
+    def fp8_linear_quantize(self, rows: int, shape: LinearShape, activation: str) -> Case:
+        linear = self.quantized_linear(rows, shape, "fp8", activation)
+        elements_saved = (1 - QUANTIZED_ELEMENT) * rows * width_after(activation, shape.out_features)
         return linear._replace(
-            op="fp8_linear_gelu",
-            elements_moved=linear.elements_moved - elements_saved,
-            arguments=lambda: Arguments(linear.arguments().args, {}),
+            op="fp8_linear_quantize", elements_moved=linear.elements_moved - elements_saved
         )
 
     def gated_residual_linear(self, rows: int, shape: LinearShape) -> Case:

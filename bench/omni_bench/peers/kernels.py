@@ -32,8 +32,10 @@ def _matmul_then_activation(matmul: Callable[..., Tensor], *operands: Tensor, ac
     return ACTIVATIONS[activation](matmul(*operands))
 
 
-def _matmul_then_quantize(matmul: Callable[..., Tensor], *operands: Tensor) -> tuple[Tensor, Tensor]:
-    return quantize_reference(matmul(*operands), activation="gelu")
+def _matmul_then_quantize(
+    matmul: Callable[..., Tensor], *operands: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    return quantize_reference(matmul(*operands), activation=activation)
 
 
 def _matmul_then_add(matmul: Callable[..., Tensor], *arguments: Tensor) -> None:
@@ -43,7 +45,7 @@ def _matmul_then_add(matmul: Callable[..., Tensor], *arguments: Tensor) -> None:
 
 AFTER_FP8_MATMUL: dict[str, Callable[..., object]] = {
     "fp8_linear": _matmul_then_activation,
-    "fp8_linear_gelu": _matmul_then_quantize,
+    "fp8_linear_quantize": _matmul_then_quantize,
     "gated_residual_linear": _matmul_then_add,
 }
 

@@ -22,7 +22,7 @@ from .setup import Setup, guided_steps
 CEILINGS_TITLE = "Ceilings"
 OPS_TITLE = "Ops (µs)"
 ATTENTION_TITLE = "Attention over both branches (TFLOP/s)"
-EIGHT_BIT_MATMULS = ("fp8_linear", "fp8_linear_gelu", "gated_residual_linear", "int8_linear")
+EIGHT_BIT_MATMULS = ("fp8_linear", "fp8_linear_quantize", "gated_residual_linear", "int8_linear")
 MIN_INPUT_SETS = 2
 MAX_INPUT_SETS = 32
 # Attention and the ceilings run this many times longer than an op, so that the GPU reaches its power limit.

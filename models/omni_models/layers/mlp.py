@@ -55,11 +55,11 @@ class MLP(nn.Module):
         up = self.up
         rows = num_rows(x)
         down_format = self.down.input_format(rows)
-        if self.activation == "gelu" and isinstance(x, QuantizedInput) and down_format.is_quantized:
+        if isinstance(x, QuantizedInput) and down_format.is_quantized:
             formats_agree = type(up.method) is type(self.down.method)
             if formats_agree and up.method.has_quantizing_epilogue(rows):
                 # No forward hook runs here. Offloaded weights came with the block's attention.
-                return up.method.apply_gelu_and_quantize(up.weights, x, up.bias)
+                return up.method.apply_and_quantize(up.weights, x, up.bias, self.activation)
         if down_format.fuses(self.activation):
             return down_format.convert(up(x), self.activation)
         return up(x, self.activation)

@@ -74,13 +74,13 @@ class LinearMethod(ABC):
         """
 
     def has_quantizing_epilogue(self, num_rows: int) -> bool:
-        """Whether `apply_gelu_and_quantize` exists, and is faster than quantizing the result of `apply`."""
+        """Whether `apply_and_quantize` exists, and is faster than quantizing the result of `apply`."""
         return False
 
-    def apply_gelu_and_quantize(
-        self, weights: Weights, x: QuantizedInput, bias: Tensor | None
+    def apply_and_quantize(
+        self, weights: Weights, x: QuantizedInput, bias: Tensor | None, activation: str
     ) -> QuantizedInput:
-        """Return `gelu(x @ weight.T + bias)`, in the format in which `x` came."""
+        """Return what `apply` would, in the format in which `x` came."""
         raise NotImplementedError
 
     def has_residual_epilogue(self, weights: Weights, num_rows: int) -> bool:

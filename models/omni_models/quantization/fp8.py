@@ -9,7 +9,7 @@ from torch import Tensor
 from omni_kernels import (
     dequantize_fp8,
     fp8_linear,
-    fp8_linear_gelu,
+    fp8_linear_quantize,
     modulated_norm_fp8,
     quantize,
     residual_norm_fp8,
@@ -24,7 +24,7 @@ from .row_scaled import RowScaledMethod
 from .stored import MethodFactory, StoredSlice
 from .unquantized import decode_linear
 
-# The quantizing epilogue reads the weight once more, to bound its output. With fewer rows, that is a loss.
+# The quantizing epilogue needs the matmul's largest tile. A small batch runs better on small ones.
 MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE = 2048
 
 
@@ -62,10 +62,12 @@ class Fp8Method(RowScaledMethod):
     def has_quantizing_epilogue(self, num_rows: int) -> bool:
         return num_rows >= MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE and self.platform.fp8_tiles() is not None
 
-    def apply_gelu_and_quantize(
-        self, weights: Weights, x: QuantizedInput, bias: Tensor | None
+    def apply_and_quantize(
+        self, weights: Weights, x: QuantizedInput, bias: Tensor | None, activation: str
     ) -> QuantizedInput:
-        return QuantizedInput(*fp8_linear_gelu(*x, weights["weight"], weights["weight_scales"], bias))
+        weight = weights["weight"]
+        weight_scales = weights["weight_scales"]
+        return QuantizedInput(*fp8_linear_quantize(*x, weight, weight_scales, bias, activation=activation))
 
     def scratch_bytes(self, weights: Weights) -> int:
         if self.platform.has_fp8 and self.dtype == torch.bfloat16:
