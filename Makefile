@@ -101,6 +101,7 @@ RESULTS := docs/results
 BENCH := $(BIN)/python -m omni_rt.bench
 QWEN := --model Qwen/Qwen-Image --load-format dummy
 EDITOR := --model Qwen/Qwen-Image-Edit-2511 --load-format dummy
+TURBO := --model Qwen/Qwen-Image-2.1-Turbo --load-format dummy
 GLM := --model zai-org/GLM-Image --load-format dummy
 BAGEL := --model ByteDance-Seed/BAGEL-7B-MoT --load-format dummy
 
@@ -133,7 +134,7 @@ bench: bench-models bench-kernels bench-serve bench-profiles bench-checks
 
 bench-models: bench-headline bench-whole-requests bench-new-shapes bench-steps bench-bagel-passes
 bench-models: bench-tokens bench-modes bench-streamed bench-adapters
-bench-models: bench-small-cards bench-batching measure-qwen21 measure-controlnet
+bench-models: bench-small-cards bench-batching bench-qwen21 bench-controlnet
 bench-kernels: bench-ops bench-attention
 bench-serve: bench-serving
 bench-checks: bench-quality bench-rounding bench-projection bench-loading bench-starting
@@ -144,7 +145,7 @@ SMALL_CARDS := $(addprefix measure-small-,gguf convrot int4 host-gguf host-int4 
 .PHONY: bench-headline bench-whole-requests bench-new-shapes bench-steps bench-bagel-passes bench-tokens
 .PHONY: bench-modes bench-streamed bench-adapters bench-quality bench-ops bench-attention bench-serving
 .PHONY: bench-rounding bench-loading bench-projection bench-profiles
-.PHONY: bench-small-cards bench-batching bench-starting
+.PHONY: bench-small-cards bench-batching bench-starting bench-qwen21 bench-controlnet
 
 bench-headline: measure-qwen measure-glm measure-bagel
 bench-whole-requests: bench-steps bench-bagel-passes
@@ -157,6 +158,8 @@ bench-streamed: measure-qwen-10
 bench-adapters: measure-qwen
 bench-small-cards: $(SMALL_CARDS)
 bench-batching: measure-batching
+bench-qwen21: measure-qwen21
+bench-controlnet: measure-controlnet
 bench-starting: measure-start-dummy measure-start-folder
 bench-quality: measure-quality measure-quality-cpu measure-perplexity
 bench-ops: measure-kernels
@@ -177,13 +180,12 @@ $(MEASURE): $(VENV)/.bench
 $(MEASURE_SERVER): $(VENV)/.serve
 
 SIZES := --size 1024 --size 1328 --size 512
-FP8_MODES := --repeats 1 --mode fp8 --mode fp8-all --mode fp8@22
-QWEN_MODES := --repeats 1 --mode fp8 --mode fp8-all --mode int8 --mode fp8@22 --mode bf16@42
+MODES := --repeats 1 --mode fp8 --mode fp8-all --mode int8 --mode fp8@22
 NO_PEER := --repeats 1 --peer-steps 0 --no-new-shapes
 OTHER_MODELS := --also zai-org/GLM-Image --also ByteDance-Seed/BAGEL-7B-MoT
 
 measure-qwen:
-	$(BENCH) model $(QWEN) $(SIZES) $(QWEN_MODES) --large 2560x1440 --json $(RESULTS)/qwen.json
+	$(BENCH) model $(QWEN) $(SIZES) $(MODES) --mode bf16@42 --large 2560x1440 --json $(RESULTS)/qwen.json
 
 measure-qwen-10:
 	$(BENCH) model $(QWEN) --memory-limit-gib 10 --size 1024 --size 2560x1440 --steps 4 $(NO_PEER) --json $(RESULTS)/qwen-10.json
@@ -192,19 +194,19 @@ measure-qwen-edit:
 	$(BENCH) model $(EDITOR) $(NO_PEER) --json $(RESULTS)/qwen-edit.json
 
 measure-qwen21:
-	$(BENCH) model --model Qwen/Qwen-Image-2.1-Turbo --load-format dummy --steps 8 --size 1024 --size 2048 --mode fp8-all --json $(RESULTS)/qwen21.json
+	$(BENCH) model $(TURBO) --steps 8 --size 1024 --size 2048 --mode fp8-all --json $(RESULTS)/qwen21.json
 
 measure-controlnet:
 	$(BENCH) steps $(QWEN) --controlnet InstantX/Qwen-Image-ControlNet-Union --json $(RESULTS)/controlnet.json
 
 measure-glm:
-	$(BENCH) model $(GLM) --no-new-shapes $(FP8_MODES) --json $(RESULTS)/glm.json
+	$(BENCH) model $(GLM) --no-new-shapes --repeats 1 --mode fp8 --mode fp8-all --mode fp8@22 --json $(RESULTS)/glm.json
 
 measure-glm-edit:
 	$(BENCH) model $(GLM) --size 832x1056 --sources 1 $(NO_PEER) --json $(RESULTS)/glm-edit.json
 
 measure-bagel:
-	$(BENCH) model $(BAGEL) --no-new-shapes $(FP8_MODES) --json $(RESULTS)/bagel.json
+	$(BENCH) model $(BAGEL) --no-new-shapes --repeats 1 --mode fp8 --mode fp8-all --mode fp8@22 --json $(RESULTS)/bagel.json
 
 measure-bagel-512:
 	$(BENCH) model $(BAGEL) --size 512 --steps 20 --no-new-shapes --json $(RESULTS)/bagel-512.json
@@ -263,6 +265,7 @@ measure-perplexity:
 measure-parity:
 	$(BENCH) parity $(QWEN) --size 512 --json $(RESULTS)/parity-qwen.json
 	$(BENCH) parity $(EDITOR) --size 512 --json $(RESULTS)/parity-qwen-edit.json
+	$(BENCH) parity $(TURBO) --size 512 --json $(RESULTS)/parity-qwen21.json
 	$(BENCH) parity $(GLM) --size 512 --json $(RESULTS)/parity-glm.json
 	$(BENCH) parity $(BAGEL) --size 512 --json $(RESULTS)/parity-bagel.json
 

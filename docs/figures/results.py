@@ -18,6 +18,7 @@ FAMILY_RUNS = {"qwen": QWEN, "glm": GLM, "bagel": BAGEL}
 MODEL_NAMES = FAMILY_RUNS | {
     "qwen-edit": "Qwen-Image-Edit-2511",
     "qwen-10": f"{QWEN} within 10 GiB",
+    "qwen21": f"{QWEN} 2.1",
     "glm-edit": f"{GLM}, editing",
     "bagel-512": BAGEL,
     "bagel-edit": f"{BAGEL}, editing",
@@ -50,7 +51,7 @@ def find_runs(pattern: str) -> list[str]:
     return sorted(path.stem for path in FOLDER.glob(f"{pattern}.json"))
 
 
-def find_title(run: str, prefix: str) -> str:
+def find_title(run: str, prefix: str | tuple[str, ...]) -> str:
     (title,) = [title for title in read_tables(run) if title.startswith(prefix)]
     return title
 
@@ -61,8 +62,9 @@ def read_rows(run: str, title_prefix: str) -> list[Row]:
 
 def median_requests(run: str) -> dict[str, Row]:
     """For each size, the median of each column over its requests, and their number of steps."""
-    requests = read_rows(run, "Guided")
-    (num_steps,) = re.findall(r"(\d+) steps", find_title(run, "Guided"))
+    title = find_title(run, ("Guided", "Unguided"))
+    requests = read_rows(run, title)
+    (num_steps,) = re.findall(r"(\d+) steps", title)
     columns = [column for column in requests[0] if column != "size"]
     medians = {}
     for size in dict.fromkeys(request["size"] for request in requests):

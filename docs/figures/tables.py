@@ -212,6 +212,47 @@ def modes() -> Iterator[Cells]:
             }
 
 
+def _qwen21_cells(mode: Row, step: Row, request: Row) -> Cells:
+    """`step` has the peers' columns of a bfloat16 row, and `mode` those of a quantized one."""
+    return {
+        "Size": size_label(request["size"]),
+        "Mode": _mode_label(mode.get("quantization")),
+        "Request, s": f"**{request['request_s']:.2f}**",
+        "Peak, GiB": number(request["peak_GiB"], 1),
+        "Error": _error_cell(mode),
+        "Step, ms": f"**{mode.get('step_ms') or step['ours_ms']:.1f}**",
+        "Roofline": number(step.get("floor_ms")),
+        "diffusers": number(step.get("eager_ms")),
+        "Patched": number(step.get("patched_ms")),
+        "Compiled": number(step.get("compiled_ms")),
+        "With FlashAttention 3": number(step.get("fa3_ms")),
+        "torchao": _torchao_cell(mode),
+        "Decode, ms": number(1e3 * request["decode_s"]),
+        "diffusers' decode": number(step.get("their_decode_ms")),
+    }
+
+
+@table
+def qwen21() -> Iterator[Cells]:
+    for run in measured(["qwen21"]):
+        requests = median_requests(run)
+        for step in read_rows(run, "An unguided step"):
+            yield _qwen21_cells(mode={}, step=step, request=requests[step["size"]] | {"size": step["size"]})
+        for mode in read_rows(run, "Other modes"):
+            yield _qwen21_cells(mode=mode, step={}, request=mode)
+
+
+@table
+def controlnet() -> Iterator[Cells]:
+    for run in measured(["controlnet"]):
+        for row in read_rows(run, "The mean step"):
+            yield {
+                "Steps": row["steps"].capitalize().replace("Cfg_interval", "`cfg_interval`"),
+                "Mean step, ms": number(row["step_ms"], 1),
+                "Against guided": number(row["vs_guided"], 2, "x"),
+            }
+
+
 def _against_baseline(row: Row, column: str) -> str:
     if "baseline" not in row:  # The row is saved before its baseline runs.
         return ""
@@ -381,15 +422,15 @@ def serving() -> Iterator[Cells]:
 
 @table
 def rounding() -> Iterator[Cells]:
-    for run in ("qwen", "qwen-edit", "glm", "bagel"):
-        rows = read_rows(f"parity-{run}", "Relative")
+    for run in measured(f"parity-{name}" for name in ("qwen", "qwen-edit", "qwen21", "glm", "bagel")):
+        rows = read_rows(run, "Relative")
         for component in ("denoiser", "prior"):
             component_rows = [row for row in rows if row["of"].startswith(component)]
             if not component_rows:
                 continue
             worst = max(component_rows, key=lambda row: row["ratio"])
             yield {
-                "Model": MODEL_NAMES[run],
+                "Model": MODEL_NAMES[run.removeprefix("parity-")],
                 "Of": component,
                 "Ours": number(worst["ours"], 4),
                 "Baseline in bfloat16": number(worst["theirs"], 4),
@@ -421,12 +462,12 @@ def starting() -> Iterator[Cells]:
 
 @table
 def projection() -> Iterator[Cells]:
-    """For each number of cards, the best layouts, and then tensor parallelism alone."""
+    """For each number of cards, the best layouts, and then tensor parallelism alone and the ring alone."""
     rows = sorted(read_rows("projection", "PROJECTED"), key=lambda row: (row["ranks"], row["projected_ms"]))
     for _, fastest_first in groupby(rows, key=lambda row: row["ranks"]):
         for index, row in enumerate(fastest_first):
-            is_tensor_parallel_only = row["tensor"] == row["ranks"]
-            if index >= NUM_BEST_LAYOUTS and not is_tensor_parallel_only:
+            is_tensor_or_ring_alone = row["ranks"] in (row["tensor"], row["ring"])
+            if index >= NUM_BEST_LAYOUTS and not is_tensor_or_ring_alone:
                 continue
             yield {
                 "Cards": number(row["ranks"]),
