@@ -72,7 +72,9 @@ def test_a_layer_that_leaves_the_device_frees_all_of_its_memory(device, cpu_as_g
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("quantization", [None, "fp8", pytest.param("int4", marks=pytest.mark.long)])
-def test_where_the_weights_lie_changes_no_bit(family, device, quantization, cpu_as_gpu):
+def test_where_the_weights_lie_changes_no_bit(family, device, quantization, cpu_as_gpu, monkeypatch):
+    # The quantizing epilogue runs no forward hook, and these batches would be too small for it.
+    monkeypatch.setattr("omni_models.quantization.fp8.MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE", 1)
     options = {"device": device, "quantization": quantization}
     with omni_rt.Engine(family.checkpoint, **options) as engine:
         expected = engine.generate(**family.request)

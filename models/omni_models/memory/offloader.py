@@ -3,7 +3,8 @@
 Each offloaded layer has a fixed slot in one shared buffer, so its weights' addresses never change and CUDA
 graphs can hold them. Slots overlap. A hook before each module's `forward` makes sure that the bytes in the
 slot are that layer's. It fetches the whole layer, so a weight's values can be trusted only from the first
-`forward` in its layer until another layer runs. At other times, only its shape and dtype can.
+`forward` in its layer until another layer of its group, or of another stage, runs. At other times, only its
+shape and dtype can.
 """
 
 from collections import Counter
