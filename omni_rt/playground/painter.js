@@ -54,13 +54,17 @@ function paintTo(event) {
   const scale = canvas.width / box.width;
   const point = [(event.clientX - box.left) * scale, (event.clientY - box.top) * scale];
   pen.globalCompositeOperation = isErasing ? "destination-out" : "source-over";
-  pen.strokeStyle = "white";
+  pen.strokeStyle = pen.fillStyle = "white";
   pen.lineCap = "round";
   pen.lineWidth = brushSize.value * scale;
   pen.beginPath();
   pen.moveTo(...(lastPoint ?? point));
   pen.lineTo(...point);
   pen.stroke();
+  // A tap makes a line of no length, which a canvas does not draw.
+  pen.beginPath();
+  pen.arc(...point, pen.lineWidth / 2, 0, 2 * Math.PI);
+  pen.fill();
   lastPoint = point;
   render();
 }

@@ -27,6 +27,13 @@ LAPTOP = {"width": 1366, "height": 650}  # what a browser's own bars leave of a 
 PHONE = {"viewport": {"width": 390, "height": 664}, "is_mobile": True, "has_touch": True}
 SMALL = ["--default-sampling-params", "{size: 64x64, num_inference_steps: 2}"]
 MARKUP = "<img src=/markup> **b** $$c$$ ${d} &amp; 'e'"
+DECODE_SLOWLY = """() => {
+  const decode = Image.prototype.decode;
+  Image.prototype.decode = async function () {
+    await new Promise((resolve) => setTimeout(resolve, 2000));
+    return decode.call(this);
+  };
+}"""
 expect.set_options(timeout=45_000)
 
 
@@ -298,10 +305,12 @@ def test_a_phone(browser, tmp_path):
         expect(shown_image(page)).to_be_in_viewport(ratio=1)
         page.screenshot(path=tmp_path / "result.png")
 
+        page.evaluate(DECODE_SLOWLY)
         button(page, "Send to Edit").tap()
         canvas = page.get_by_role("img", name="The picture to edit")
         expect(canvas).to_be_in_viewport()
         canvas.tap()
+        assert canvas.get_attribute("width"), "the canvas took a stroke before it had its picture"
         page.screenshot(path=tmp_path / "edit.png")
         fill(page, Prompt="a red square on a white background", Steps=4)
         run(page, "Edit", seed=3)
