@@ -277,7 +277,7 @@ def test_torchs_fp8_product_compiles_whole(op, monkeypatch):
     operands = (*quantize(torch.randn(32, 64)), *quantize(torch.randn(64, 64)), torch.randn(64).bfloat16())
     if op == "gated_residual_linear":
         operands += (torch.randn(32, 64).bfloat16(), torch.randn(64).bfloat16())
-    sample = Sample(op, "", operands, {"activation": "gelu"} if op == "fp8_linear" else {})
+    sample = Sample(op, "", operands, {} if op == "gated_residual_linear" else {"activation": "gelu"})
 
     def peer(*arguments, **options):
         return torch_call(Sample(op, "", arguments, options), compiled=True)()
