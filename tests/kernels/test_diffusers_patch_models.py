@@ -11,6 +11,7 @@ from diffusers.models.transformers.transformer_qwenimage21 import (
     QwenImage21FlexAttnProcessor,
     QwenImage21KVCache,
 )
+from torch._dynamo.testing import CompileCounter
 
 from marks import GPU
 from omni_bench.families.qwen_image_21 import byte_processor
@@ -27,10 +28,10 @@ def qwen21(**options):
     return enliven(QwenImage21Transformer2DModel(num_layers=2, context_in_dim=8, **SIZES, **options))
 
 
-def flux():
+def flux(num_layers=2):
     torch.manual_seed(0)
     sizes = SIZES | {"joint_attention_dim": 8, "pooled_projection_dim": 8}
-    return enliven(FluxTransformer2DModel(num_layers=2, num_single_layers=2, **sizes))
+    return enliven(FluxTransformer2DModel(num_layers=num_layers, num_single_layers=2, **sizes))
 
 
 def randn_for(model):
@@ -130,6 +131,17 @@ def test_quantized_and_patched_blocks_compile_whole(build, predict):
     torch.compiler.reset()
     model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
     assert_same(predict(model), predict(stock))
+
+
+def test_patched_blocks_of_a_kind_share_one_graph():
+    """With a graph for each, a real model would pass torch's limit of eight."""
+    stock = flux(num_layers=9)
+    model = patched(stock)
+    counter = CompileCounter()
+    torch.compiler.reset()
+    model.compile_repeated_blocks(fullgraph=True, dynamic=False, backend=counter)
+    assert_same(predict_flux(model), predict_flux(stock))
+    assert counter.frame_count <= 3  # The first single block's input has other strides than the rest.
 
 
 @pytest.mark.long

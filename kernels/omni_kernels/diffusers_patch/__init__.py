@@ -34,7 +34,8 @@ def _replacements(pipeline: Any) -> list[Any]:
     for block in blocks:
         submodule_name, forward_class = REPLACEMENTS[type(block).__name__]
         module = block.get_submodule(submodule_name)
-        if is_wrapped(module) and not isinstance(module.forward, FusedForward):
+        is_patched = isinstance(getattr(module.forward, "__self__", None), FusedForward)
+        if is_wrapped(module) and not is_patched:
             raise ValueError(
                 "the blocks have been wrapped by offloading or a cache: patch before that, unpatch after"
             )
@@ -51,7 +52,8 @@ def patch_diffusers(pipeline: Any) -> None:
     for replacement in replacements:  # Check every block first, so that a refusal leaves none patched.
         replacement.check()
     for replacement in replacements:
-        replacement.module.forward = replacement
+        # torch.compile guards on a callable object's identity, and would compile each block again.
+        replacement.module.forward = replacement.forward
 
 
 def unpatch_diffusers(pipeline: Any) -> None:

@@ -33,6 +33,7 @@ def _is_same(new: object, old: object) -> bool:
 class FusedForward(ABC):
     """The replacement for one module's `forward`."""
 
+    forward: Callable[..., Any]  # It takes the arguments of the module's own.
     build_metadata: ClassVar[Callable[..., Any]]  # It makes what the kernels need, once a forward pass.
 
     def __init__(self, module: Any, cache: MetadataCache) -> None:

@@ -46,7 +46,7 @@ class FluxAttention(FusedForward):
         if attn.fused_projections:
             raise ValueError("the patch would bypass this model's fused projections")
 
-    def __call__(
+    def forward(
         self,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor | None = None,

@@ -205,7 +205,7 @@ class QwenImageBlock(FusedForward):
         block_norms = [block._modules[name] for name in BLOCK_NORMS]
         check_nothing_is_bypassed(attn, "QwenDoubleStreamAttnProcessor2_0", attn, *qk_norms, *block_norms)
 
-    def __call__(
+    def forward(
         self,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor,

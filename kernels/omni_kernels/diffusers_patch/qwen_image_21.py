@@ -139,7 +139,7 @@ class QwenImage21Block(FusedForward):
         norms = (modules["img_norm1"], modules["img_norm2"], attn._modules["norm_q"], attn._modules["norm_k"])
         check_nothing_is_bypassed(attn, "QwenImage21AttnProcessor", attn, *norms)
 
-    def __call__(
+    def forward(
         self,
         hidden_states: Tensor,
         modulation: Tensor,
