@@ -14,6 +14,7 @@ from pictures import scene
 from soak import Requests, soak, submit_if_it_fits
 
 MAX_SOAK_SECONDS = 330  # With loading and the last requests, a soak then ends within eight minutes.
+MAX_INPUT_IMAGES = 4  # Qwen-Image 2.1 takes 10, but caches 2 GiB for each, so they do not fit a small card.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -116,7 +117,7 @@ def kinds_of_request(requests):
     model = requests.model
     longest = "7" * requests.max_prompt_tokens
     fewest = requests.input_images(min(model.input_image_counts)) or None
-    most = requests.input_images(max(model.input_image_counts)) or None
+    most = requests.input_images(min(max(model.input_image_counts), MAX_INPUT_IMAGES)) or None
     small = {"prompt": "a", "image": fewest, "width": 256, "height": 256, "num_inference_steps": 3}
     kinds = {
         "plain": small | {"width": 1024, "height": 1024},
@@ -131,7 +132,7 @@ def kinds_of_request(requests):
             "mask_image": scene(900, 700).convert("1", dither=0),
         }
     if "negative_prompt" in model.features:
-        kinds["long negative prompt"] = small | {"negative_prompt": longest}
+        kinds["long negative prompt"] = small | {"negative_prompt": longest, "guidance_scale": 4}
     else:
         kinds["quoted prompt"] = small | {"prompt": f'"{"7" * 2040}"'}
     if requests.loras:
