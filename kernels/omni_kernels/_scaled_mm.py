@@ -8,7 +8,7 @@ which need Hopper's TMA. The other uses pointers, and suits every other GPU and 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,16 +18,7 @@ from omni_platforms import MatmulConfig, platform_of
 
 from ._checks import check_tensor
 from ._device_functions import dot, zero_accumulator
-from ._launch import (
-    TensorDescriptor,
-    cdiv,
-    contiguous,
-    device_guard,
-    jit,
-    needs_fp32_dot,
-    tl,
-    tma_aligned,
-)
+from ._launch import TensorDescriptor, cdiv, contiguous, device_guard, jit, needs_fp32_dot, tl, tma_aligned
 from .quantize import ACTIVATIONS, check_activation, width_after
 
 SIZE_MULTIPLE = 16  # Tensor descriptors and the vendors' libraries need a weight's sizes to be multiples.
@@ -44,7 +35,7 @@ class Epilogue(NamedTuple):
     args: tuple = ()
 
 
-def reference(
+def float32_reference(
     x: Tensor,
     scales: Tensor,
     weight: Tensor,
@@ -56,7 +47,11 @@ def reference(
     out = F.linear(x.float(), weight.float()) * scales[:, None] * weight_scales
     if bias is not None:
         out = out + bias
-    return ACTIVATIONS[activation](out).bfloat16()
+    return ACTIVATIONS[activation](out)
+
+
+def reference(*args: Any, **kwargs: Any) -> Tensor:
+    return float32_reference(*args, **kwargs).bfloat16()
 
 
 def has_aligned_sizes(weight: Tensor) -> bool:

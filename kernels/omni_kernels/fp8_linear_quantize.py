@@ -4,13 +4,15 @@ A row has one scale, but each tile must be stored before the row's other tiles a
 from a coarse series, in which each is 256 times the last, and a tile takes the smallest that holds it. Most
 tiles of a row then agree. A second kernel gives the row its largest scale, and rewrites the other tiles.
 
-The coarse series costs little, since FP8 is as precise at 1/28,000 of its largest value as at the top.
+FP8 is as precise at 1/28,000 of its largest value as at the top, so it has the range for this. The cost is
+that a row's largest value is rounded like the others, where `quantize` holds it exactly.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from omni_platforms import platform_of
@@ -18,12 +20,12 @@ from omni_platforms import platform_of
 from ._custom_op import custom_op
 from ._launch import TMA_ALIGNMENT, cdiv, device_guard, jit, next_power_of_2, num_warps_for, runs_triton, tl
 from ._leading_dims import per_row
-from ._scaled_mm import Epilogue, check_operands, launch, store_tile
+from ._scaled_mm import Epilogue, check_operands, float32_reference, launch, store_tile
 from .fp8_linear import fp8_linear, multiplies_fp8
-from .quantize import ACTIVATIONS, MIN_ABSMAX, empty_quantized, quantize, width_after
+from .quantize import MIN_ABSMAX, empty_quantized, quantize, width_after
 
-# A scale holds values up to 2 ** (5 + 8 * k). Trained activations mostly peak between 1/8 and 32, so
-# 6% of SmolLM2's tiles are rewritten, and under 1% of DINOv2-small's.
+# A scale holds values up to 2 ** (5 + 8 * k). So tiles that peak between 1/8 and 32 share a scale:
+# only 6% of SmolLM2's tiles are rewritten, and under 1% of DINOv2-small's.
 EXPONENT_OFFSET = 5
 EXPONENT_STEP = 8
 RESCALE_BLOCK_TILES = 16
@@ -36,20 +38,9 @@ def coarse_scales(absmax: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.exp2(EXPONENT_OFFSET + EXPONENT_STEP * steps) / torch.finfo(dtype).max
 
 
-def reference(
-    x: Tensor,
-    scales: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: str | None = None,
-) -> tuple[Tensor, Tensor]:
-    fp8_dtype = platform_of(x.device).fp8_dtype
-    out = F.linear(x.float(), weight.float()) * scales[:, None] * weight_scales
-    if bias is not None:
-        out += bias
-    out = ACTIVATIONS[activation](out)
+def reference(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    out = float32_reference(*args, **kwargs)
+    fp8_dtype = platform_of(out.device).fp8_dtype
     out_scales = coarse_scales(out.abs().amax(1), fp8_dtype)
     return (out / out_scales[:, None]).to(fp8_dtype), out_scales
 

@@ -24,7 +24,7 @@ from .row_scaled import RowScaledMethod
 from .stored import MethodFactory, StoredSlice
 from .unquantized import decode_linear
 
-# The quantizing epilogue needs the matmul's largest tile. A small batch runs better on small ones.
+# The quantizing epilogue needs the matmul's largest tile. It has not been timed on small batches.
 MIN_ROWS_TO_QUANTIZE_IN_EPILOGUE = 2048
 
 
