@@ -212,34 +212,30 @@ def modes() -> Iterator[Cells]:
             }
 
 
-def _qwen21_cells(mode: Row, step: Row, request: Row) -> Cells:
-    """`step` has the peers' columns of a bfloat16 row, and `mode` those of a quantized one."""
-    return {
-        "Size": size_label(request["size"]),
-        "Mode": _mode_label(mode.get("quantization")),
-        "Request, s": f"**{request['request_s']:.2f}**",
-        "Peak, GiB": number(request["peak_GiB"], 1),
-        "Error": _error_cell(mode),
-        "Step, ms": f"**{mode.get('step_ms') or step['ours_ms']:.1f}**",
-        "Roofline": number(step.get("floor_ms")),
-        "diffusers": number(step.get("eager_ms")),
-        "Patched": number(step.get("patched_ms")),
-        "Compiled": number(step.get("compiled_ms")),
-        "With FlashAttention 3": number(step.get("fa3_ms")),
-        "torchao": _torchao_cell(mode),
-        "Decode, ms": number(1e3 * request["decode_s"]),
-        "diffusers' decode": number(step.get("their_decode_ms")),
-    }
-
-
 @table
 def qwen21() -> Iterator[Cells]:
     for run in measured(["qwen21"]):
         requests = median_requests(run)
-        for step in read_rows(run, "An unguided step"):
-            yield _qwen21_cells(mode={}, step=step, request=requests[step["size"]] | {"size": step["size"]})
-        for mode in read_rows(run, "Other modes"):
-            yield _qwen21_cells(mode=mode, step={}, request=mode)
+        bfloat16_rows = [
+            requests[step["size"]] | step | {"step_ms": step["ours_ms"]}
+            for step in read_rows(run, "An unguided step")
+        ]
+        for row in bfloat16_rows + read_rows(run, "Other modes"):
+            yield {
+                "Size": size_label(row["size"]),
+                "Mode": _mode_label(row.get("quantization")),
+                "Request, s": f"**{row['request_s']:.2f}**",
+                "Peak, GiB": number(row["peak_GiB"], 1),
+                "Error": _error_cell(row),
+                "Step, ms": f"**{row['step_ms']:.1f}**",
+                "Roofline": number(row.get("floor_ms")),
+                "diffusers": number(row.get("eager_ms")),
+                "Compiled": number(row.get("compiled_ms")),
+                "With FlashAttention 3": number(row.get("fa3_ms")),
+                "torchao": _torchao_cell(row),
+                "Decode, ms": number(1e3 * row["decode_s"]),
+                "diffusers' decode": number(row.get("their_decode_ms")),
+            }
 
 
 @table
