@@ -40,6 +40,12 @@ def _common_varlen_func(
     """Every library documents these arguments."""
 
 
+def _fa3_varlen_func(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, softmax_scale, causal, pack_gqa=None
+):
+    """FlashAttention 3 also takes whether to pack grouped heads."""
+
+
 def _vllm_varlen_func(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, softmax_scale, causal, fa_version
 ):
@@ -49,6 +55,8 @@ def _vllm_varlen_func(
 def _signature(library, from_wheel):
     if from_wheel and library.wheel is not None:
         return vendor_wheels.signature(library.wheel, library.source_file, FUNCTION)
+    if library == LIBRARIES["flash-attn-3"]:
+        return inspect.signature(_fa3_varlen_func)
     return inspect.signature(_vllm_varlen_func if library.wheel == "vllm" else _common_varlen_func)
 
 

@@ -81,7 +81,7 @@ def test_public_names_change_only_on_purpose():
         "CheckpointError Engine EngineError Job Progress QueueFull RequestError Result close generate"
     )
     assert " ".join(omni_kernels.__all__) == (
-        "HeadNorm Sequences attention attention_backends attention_with_lse copy_rows "
+        "HeadNorm Sequences attention attention_backends attention_with_lse bias_add copy_rows "
         "decode_attention dequantize_fp8 dequantize_gguf fp8_linear fp8_linear_quantize fused_linear "
         "gated_residual_linear group_norm int4_linear int8_linear "
         "linear_gelu modulated_norm modulated_norm_fp8 modulated_norm_int8 patch_diffusers "

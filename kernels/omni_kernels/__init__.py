@@ -7,6 +7,7 @@ if there is one, or else its plain torch reference.
 from .attention import Sequences, attention, attention_backends
 from .attention.drop_in import scaled_dot_product_attention
 from .attention_with_lse import attention_with_lse
+from .bias_add import bias_add
 from .copy_rows import copy_rows
 from .decode_attention import decode_attention
 from .dequantize_fp8 import dequantize_fp8
@@ -35,6 +36,7 @@ __all__ = [
     "attention",
     "attention_backends",
     "attention_with_lse",
+    "bias_add",
     "copy_rows",
     "decode_attention",
     "dequantize_fp8",

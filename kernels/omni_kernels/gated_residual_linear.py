@@ -1,4 +1,4 @@
-"""An 8-bit linear layer whose epilogue adds its gated result to a DiT's hidden states, in place.
+"""An 8-bit linear layer whose epilogue adds its gated result to the hidden states, in place.
 
 The norm after it then reads one tensor instead of two, and writes no sum.
 """
@@ -21,8 +21,11 @@ from .int8_linear import int8_linear
 MIN_BUSY_SHARE = 0.9  # of the SMs, on average over the waves of tiles
 
 
-def _add_gated(update: Tensor, residual: Tensor, gate: Tensor, choices: Tensor | None) -> None:
-    residual.addcmul_(update, gate if choices is None else gate[choices])
+def _add_gated(update: Tensor, residual: Tensor, gate: Tensor | None, choices: Tensor | None) -> None:
+    if gate is None:
+        residual.add_(update)
+    else:
+        residual.addcmul_(update, gate if choices is None else gate[choices])
 
 
 def reference(
@@ -32,7 +35,7 @@ def reference(
     weight_scales: Tensor,
     bias: Tensor | None,
     residual: Tensor,
-    gate: Tensor,
+    gate: Tensor | None = None,
     choices: Tensor | None = None,
 ) -> None:
     _add_gated(_scaled_mm.reference(x, scales, weight, weight_scales, bias), residual, gate, choices)
@@ -51,9 +54,7 @@ def _residual_epilogue(
     # The gate's size is in elements. Given the number of sets, Triton would compile again when it is 1.
     gate_ptr, gate_numel, choices_ptr = args
     offs_n = start_n + tl.arange(0, tile.shape[1])
-    if choices_ptr is None:
-        tile *= tl.load(gate_ptr + offs_n, mask=offs_n < N, other=0.0).to(tl.float32)[None, :]
-    else:
+    if choices_ptr is not None:
         offs_m = tl.minimum(start_m + tl.arange(0, tile.shape[0]), M - 1)
         choices = tl.load(choices_ptr + offs_m)
         choices = tl.minimum(tl.maximum(choices, 0), gate_numel // N - 1).to(tl.int32)
@@ -64,6 +65,8 @@ def _residual_epilogue(
             gate = tl.load(gate_ptr + choice * N + offs_n, mask=offs_n < N, other=0.0).to(tl.float32)
             tile = tl.where(choices[:, None] == choice, tile * gate[None, :], tile)
             choice += 1
+    elif gate_ptr is not None:
+        tile *= tl.load(gate_ptr + offs_n, mask=offs_n < N, other=0.0).to(tl.float32)[None, :]
 
     if isinstance(residual, tl.tensor):
         residual_ptrs, mask = tile_pointers(residual, tile, start_m, start_n, M, N)
@@ -103,13 +106,13 @@ def gated_residual_linear(
     weight_scales: Tensor,
     bias: Tensor | None,
     residual: Tensor,
-    gate: Tensor,
+    gate: Tensor | None = None,
     choices: Tensor | None = None,
 ) -> None:
     """Do `residual += gate * (x @ weight.T + bias)`, on the operands of `fp8_linear` or `int8_linear`.
 
     `x` is 2D, and `residual` is bfloat16 `[rows, out_features]`. `gate` is `[out_features]`, or with
-    `choices` `[rows]` it is `[sets, out_features]`, and row `i` uses set `choices[i]`.
+    `choices` `[rows]` it is `[sets, out_features]`, and row `i` uses set `choices[i]`. No gate means 1.
     """
     device = x.device
     is_int8 = x.dtype == torch.int8
@@ -121,7 +124,8 @@ def gated_residual_linear(
     check_tensor("choices", choices, (len(x),), device, INDEX_DTYPES)
     if residual.numel() == 0:
         return
-    if len(gate) == 0:
+    gate_numel = 0 if gate is None else gate.numel()
+    if choices is not None and gate_numel == 0:
         raise ValueError("choices needs a gate that has sets")
 
     config = residual_tiles(weight, len(x))
@@ -130,5 +134,5 @@ def gated_residual_linear(
         linear = int8_linear if is_int8 else fp8_linear
         _add_gated(linear(x, scales, weight, weight_scales, bias), residual, gate, choices)
         return
-    epilogue = Epilogue(_residual_epilogue, residual, (gate.contiguous(), gate.numel(), contiguous(choices)))
+    epilogue = Epilogue(_residual_epilogue, residual, (contiguous(gate), gate_numel, contiguous(choices)))
     _scaled_mm.launch(x, scales, weight, weight_scales, bias, None, config, epilogue)

@@ -105,6 +105,7 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
     yield Sample("group_norm", "SiLU", (randn(300, 512), *randn(2, 512)), {"silu": True, "overwrite": True})
     yield Sample("residual_norm", "normed update", (x, norm_weight, update, randn(hidden_size)), {})
     yield Sample("swiglu", "", (x,), {})
+    yield Sample("bias_add", "", (randn(3, 50, 96), randn(96), *randn(2, 3, 50, 96)), {})
     yield Sample("copy_rows", "", (x, indices, randn(2 * NUM_ROWS, hidden_size), indices + 5), {})
 
     # Linear layers.

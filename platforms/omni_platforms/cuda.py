@@ -149,6 +149,8 @@ class Cuda(Gpu):
         return ("flash-attn-2", "vllm", "flash-attn-4", "triton", "sdpa")
 
     def flash_options(self, backend: str) -> dict[str, Any]:
+        if backend == "flash-attn-3":
+            return {"pack_gqa": False}  # Packing grouped heads pays only for few queries; an image has many.
         if backend != "vllm":
             return {}
         if self._properties.major == HOPPER:

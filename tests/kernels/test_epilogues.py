@@ -29,10 +29,11 @@ BFLOAT16_EPS = torch.finfo(torch.bfloat16).eps
     make=tensor_factories([torch.bfloat16]),
     row_tiles=st.sampled_from([0, 0.1, 1, 2.3]),
     out_features=st.sampled_from([16, 272]),
-    num_sets=st.sampled_from([None, 1, 5]),
+    num_sets=st.sampled_from(["no gate", None, 1, 5]),
     has_bias=st.booleans(),
 )
 @example(make=TensorFactory(), row_tiles=4.3, out_features=272, num_sets=5, has_bias=True)
+@example(make=TensorFactory(), row_tiles=1.5, out_features=272, num_sets="no gate", has_bias=False)
 @example(make=TensorFactory(), row_tiles=1.5, out_features=272, num_sets=None, has_bias=True)
 def test_gated_residual_linear(
     fp8_device, monkeypatch, path, number_format, make, row_tiles, out_features, num_sets, has_bias
@@ -47,7 +48,10 @@ def test_gated_residual_linear(
     residual = make(fp8_device, rows, out_features)
     gate = gate_of_row = make(fp8_device, out_features)
     choices = None
-    if num_sets is not None:
+    if num_sets == "no gate":
+        gate = None
+        gate_of_row = 1
+    elif num_sets is not None:
         gate = make(fp8_device, num_sets, out_features)
         choices = torch.randint(num_sets, [rows], generator=torch.Generator().manual_seed(0)).to(fp8_device)
         gate_of_row = gate[choices]

@@ -181,6 +181,13 @@ def _copy(x, randn):
     return out
 
 
+def _bias_add(x, randn):
+    out = torch.empty_like(x)
+    feature_map = x.view(len(x), -1, 128)
+    omni_kernels.bias_add(feature_map, randn(128), feature_map, out.view_as(feature_map))
+    return out
+
+
 def _attend(x, randn):
     q = x.view(len(x), -1, 128)
     return attention(q, q, q, Sequences.of([64] * (len(x) // 64), x.device), backend="triton")
@@ -217,6 +224,7 @@ ROW_WISE_CALLS = {
     "gated_residual_linear": _add_to_residual,
     "fp8_linear_quantize": _gelu_to_fp8,
     "attention": _attend,
+    "bias_add": _bias_add,
     "copy_rows": _copy,
     "decode_attention": _decode,
     "fused_linear": lambda x, randn: fused_linear(randn(1, 4096), x)[1][0],

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from omni_kernels import (
     HeadNorm,
+    bias_add,
     copy_rows,
     group_norm,
     linear_gelu,
@@ -167,6 +168,30 @@ def test_copy_rows(triton_device, make, indices, width):
     copy_rows(source, rows % 5, got, rows)
     expected[rows] = source[rows % 5]
     assert torch.equal(got, expected)
+
+
+@given(
+    make=tensor_factories(),
+    height=st.integers(0, 3),
+    width=st.sampled_from([1, 5, 30]),
+    channels=st.sampled_from([3, 16, 144]),
+    has_bias=st.booleans(),
+    has_residual=st.booleans(),
+    in_place=st.booleans(),
+)
+def test_bias_add(triton_device, make, height, width, channels, has_bias, has_residual, in_place):
+    x = make(triton_device, height, width, channels, extreme=True)
+    bias = make(triton_device, channels) if has_bias else None
+    residual = make(triton_device, channels, height, width).permute(1, 2, 0) if has_residual else None
+    expected = sum(term.double() for term in (x, bias, residual) if term is not None).to(x.dtype)
+    upsampled = x.new_zeros(2 * height, 2 * width, channels)
+    out = x if in_place else upsampled[1::2, 1::2]
+
+    bias_add(x, bias, residual, out)
+
+    assert_within_one_ulp(out, expected)
+    assert not upsampled[::2].any()
+    assert not upsampled[:, ::2].any()
 
 
 def test_linear_gelu_is_the_tanh_form(triton_device):

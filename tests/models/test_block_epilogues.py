@@ -13,6 +13,8 @@ from omni_models.layers.heads import Heads
 from omni_models.layers.mlp import MLP
 from omni_models.layers.norm import QKNorm
 from omni_models.layers.residual import GatedResidual
+from omni_models.llm.config import LanguageConfig
+from omni_models.llm.model import DecoderLayer
 from omni_models.quantization.fp8 import Fp8Method
 from omni_models.quantization.row_scaled import RowScaledMethod
 from omni_models.runtime.context import RuntimeContext
@@ -21,10 +23,26 @@ from omni_rt.cli.selftest import relative_error
 
 HIDDEN_SIZE = 64
 NUM_ROWS = 20
+LANGUAGE_CONFIG = LanguageConfig(
+    vocab_size=1,
+    lm_head_size=1,
+    num_hidden_layers=1,
+    hidden_size=HIDDEN_SIZE,
+    intermediate_size=2 * HIDDEN_SIZE,
+    num_attention_heads=1,
+    num_key_value_heads=1,
+    head_dim=HIDDEN_SIZE,
+    rotary_dim=HIDDEN_SIZE,
+    rms_norm_eps=1e-6,
+)
+
+
+def context_for(device, quantization):
+    return replace(RuntimeContext(platform_of(device), torch.bfloat16, "sdpa"), quantization=quantization)
 
 
 def dummy_block(device, quantization, activation):
-    context = replace(RuntimeContext(platform_of(device), torch.bfloat16, "sdpa"), quantization=quantization)
+    context = context_for(device, quantization)
     group = context.groups.tp
     with torch.device("meta"):
         mlp = MLP(HIDDEN_SIZE, 2 * HIDDEN_SIZE, activation, group=group)
@@ -64,3 +82,29 @@ def test_two_blocks(fp8_device, monkeypatch, activation, quantization, num_quant
     monkeypatch.setattr(RowScaledMethod, "has_residual_epilogue", lambda *_: False)
     monkeypatch.setattr(Fp8Method, "has_quantizing_epilogue", lambda *_: False)
     assert relative_error(fused, updates()) < 0.05  # Two different roundings to FP8 lie 0.04 apart.
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "int8"])
+@pytest.mark.parametrize(("post_norms", "num_additions"), [(False, 1), (True, 0)])
+@torch.no_grad()
+def test_a_decoder_layer(fp8_device, monkeypatch, quantization, post_norms, num_additions):
+    monkeypatch.setattr(import_module("omni_kernels.gated_residual_linear"), "MIN_BUSY_SHARE", 0)
+    context = context_for(fp8_device, quantization)
+    with torch.device("meta"):
+        layer = DecoderLayer(replace(LANGUAGE_CONFIG, post_norms=post_norms), context.groups.tp)
+    load_dummy_block(layer, context, "swiglu")
+    torch.manual_seed(0)
+    x, attended = torch.randn(2, NUM_ROWS, HIDDEN_SIZE, device=fp8_device).bfloat16()
+    original_x = x.clone()
+
+    def summed():
+        hidden = layer.feed_forward(layer.after_attention(x, attended))
+        return hidden.rms_norm(layer.attention_norm)[0]
+
+    additions = record_calls(monkeypatch, RowScaledMethod, "add_to_residual", lambda call: None)
+    fused = summed()
+    assert torch.equal(x, original_x)
+    assert len(additions) == num_additions
+
+    monkeypatch.setattr(RowScaledMethod, "has_residual_epilogue", lambda *_: False)
+    assert relative_error(fused, summed()) < torch.finfo(torch.bfloat16).eps

@@ -207,7 +207,11 @@ class RowParallelLinear(Linear):
         return self.method.has_residual_epilogue(self.weights, rows)
 
     def add_to_residual(
-        self, x: LinearInput, residual: Tensor, gate: Tensor, modulation_index: Tensor | None
+        self,
+        x: LinearInput,
+        residual: Tensor,
+        gate: Tensor | None = None,
+        modulation_index: Tensor | None = None,
     ) -> None:
         """Do `residual += gate[modulation_index] * self(x)`, if the layer `has_residual_epilogue`.
 

@@ -114,6 +114,11 @@ class DecoderLayer(nn.Module):
 
     def feed_forward(self, hidden: PendingResidual) -> PendingResidual:
         residual, normed = hidden.rms_norm(self.mlp_norm, self.mlp.up.input_format(len(hidden.x)))
+        down = self.mlp.down
+        if self.post_mlp_norm is None and down.has_residual_epilogue(len(residual)):
+            # The norm wrote attention's sum to a new tensor, so the caller's is not changed.
+            down.add_to_residual(self.mlp.intermediate(normed), residual)
+            return PendingResidual(residual)
         return PendingResidual(residual, self.mlp(normed), self.post_mlp_norm)
 
 

@@ -93,7 +93,7 @@ class LinearMethod(ABC):
         x: QuantizedInput,
         bias: Tensor | None,
         residual: Tensor,
-        gate: Tensor,
+        gate: Tensor | None,
         modulation_index: Tensor | None,
     ) -> None:
         """Do `residual += gate[modulation_index] * (x @ weight.T + bias)`."""

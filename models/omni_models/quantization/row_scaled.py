@@ -49,7 +49,7 @@ class RowScaledMethod(QuantizeAtLoadMethod):
         x: QuantizedInput,
         bias: Tensor | None,
         residual: Tensor,
-        gate: Tensor,
+        gate: Tensor | None,
         modulation_index: Tensor | None,
     ) -> None:
         weight = weights["weight"]

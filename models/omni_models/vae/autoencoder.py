@@ -105,13 +105,18 @@ class VAE(nn.Module):
         with self.context.platform.varying_shapes():
             tiler = self._tiler(num_pixels, input_scale=self.decoder.tiled_input_scale)
             pixel_values = self.decoder(latents[None].to(self.context.dtype), tiler)[0]
-        # These checks wait for the device, so they come after cuDNN has planned for a new size.
-        require_finite(patches, "latents")
-        require_finite(pixel_values, "decoded pixels")
         pixels = (pixel_values.float() / 2 + 0.5).clamp(0, 1) * 255
         if not self.config.truncates_pixels:
             pixels = pixels.round()
-        return Image.fromarray(pixels.to(torch.uint8).permute(1, 2, 0).contiguous().cpu().numpy())
+        pixels = pixels.to(torch.uint8).permute(1, 2, 0).contiguous()
+        # Filling takes the new memory's page faults now, while the device is still busy.
+        host_pixels = np.full(pixels.shape, 0, np.uint8)
+
+        # These checks wait for the device, so they come after all the host's other work.
+        require_finite(patches, "latents")
+        require_finite(pixel_values, "decoded pixels")
+        torch.from_numpy(host_pixels).copy_(pixels)
+        return Image.fromarray(host_pixels)
 
     def _tiler(self, num_pixels: int, input_scale: int) -> Tiler | None:
         """Choose the largest tiles that fit the budget, or None if the whole image does.

@@ -70,7 +70,7 @@ class ResnetBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         shortcut = self.conv_shortcut(x)
         x = self.conv1(self.norm1(x, overwrite=shortcut is not x))
-        return self.conv2(self.norm2(x, overwrite=True)).add_(shortcut)
+        return self.conv2(self.norm2(x, overwrite=True), residual=shortcut)
 
 
 def _resnets(in_channels: int, out_channels: int, count: int, architecture: VAEArchitecture) -> nn.Sequential:

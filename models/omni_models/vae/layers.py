@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from omni_kernels import group_norm
+from omni_kernels import bias_add, group_norm
 from omni_models.checkpoint.component import ShardedModule, WeightShard
 from omni_platforms import platform_of
 
 NORM_EPS = 1e-6
+CHANNEL_MULTIPLE = 8  # With other output widths, cuDNN may leave the tensor cores idle.
 
 
 def to_conv_format(x: Tensor) -> Tensor:
@@ -27,17 +28,35 @@ def from_pixel_rows(rows: Tensor, like: Tensor) -> Tensor:
     return rows.reshape(1, height, width, -1).permute(0, 3, 1, 2)
 
 
-class Conv(nn.Module):
-    """A convolution that keeps the height and width."""
+def add_maps(x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> Tensor:
+    """Return `out`, filled with `x + bias + residual`."""
 
+    def channels_last(feature_map: Tensor) -> Tensor:
+        return feature_map[0].permute(1, 2, 0)
+
+    residual = None if residual is None else channels_last(residual)
+    bias_add(channels_last(x), bias, residual, channels_last(out))
+    return out
+
+
+class ConvBase(nn.Module):
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int) -> None:
         super().__init__()
         shape = (out_channels, in_channels, kernel_size, kernel_size)
         self.weight = nn.Parameter(torch.empty(shape, memory_format=torch.channels_last))
         self.bias = nn.Parameter(torch.empty(out_channels))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, self.weight, self.bias, padding=self.weight.shape[-1] // 2)
+
+class Conv(ConvBase):
+    """A convolution that keeps the height and width."""
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        out_channels, _, _, kernel_size = self.weight.shape
+        weight: Tensor = self.weight
+        if num_padded := -out_channels % CHANNEL_MULTIPLE:
+            weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, num_padded))
+        out = F.conv2d(x, weight, padding=kernel_size // 2)[:, :out_channels]
+        return add_maps(out, self.bias, residual, out)
 
 
 class QKVConv(Conv, ShardedModule):
@@ -52,12 +71,12 @@ class QKVConv(Conv, ShardedModule):
         }
 
 
-class Downsample(Conv):
+class Downsample(ConvBase):
     def forward(self, x: Tensor) -> Tensor:
         return F.conv2d(F.pad(x, (0, 1, 0, 1)), self.weight, self.bias, stride=2)
 
 
-class Upsample(Conv):
+class Upsample(ConvBase):
     """Equal to repeating each pixel 2x2 and then convolving, but it never builds the repeated map.
 
     Each pixel of a 2x2 cell sees only 2x2 input pixels. So each of the four gets a 2x2 kernel, whose taps
@@ -71,7 +90,7 @@ class Upsample(Conv):
         for row, column in product((0, 1), repeat=2):
             convolved = F.conv2d(x, summed_taps[..., row::2, column::2], padding=1)
             cropped = convolved[..., row : row + height, column : column + width]
-            torch.add(cropped, self.bias[:, None, None], out=out[..., row::2, column::2])
+            add_maps(cropped, self.bias, residual=None, out=out[..., row::2, column::2])
             del convolved, cropped  # so that the next convolution can reuse their memory
         return out
 
@@ -124,4 +143,4 @@ class PixelAttention(nn.Module):
         qkv = to_pixel_rows(self.to_qkv(self.norm(x)))
         q, k, v = qkv[None, None].chunk(3, dim=-1)
         attended = F.scaled_dot_product_attention(q, k, v)[0, 0]
-        return x + self.proj(from_pixel_rows(attended, like=x))
+        return self.proj(from_pixel_rows(attended, like=x), residual=x)

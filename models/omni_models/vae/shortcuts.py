@@ -8,6 +8,8 @@ from itertools import product
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .layers import add_maps
+
 CELL_PIXELS = 4
 
 
@@ -46,5 +48,6 @@ class ShortcutUpBlock(ShortcutBlock):
         last_frame_start = (self._frames - 1) * CELL_PIXELS
         for pixel, (row, column) in enumerate(product((0, 1), repeat=2)):
             first_channel = (last_frame_start + pixel) // num_repeats
-            out[..., row::2, column::2].add_(x[:, first_channel::channel_step])
+            pixels = out[..., row::2, column::2]
+            add_maps(pixels, bias=None, residual=x[:, first_channel::channel_step], out=pixels)
         return out

@@ -4,8 +4,7 @@ Latent patches go through the generation expert. Everything else (text, vision t
 tokens around an image) goes through the understanding expert, which is an ordinary language model.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -200,7 +199,7 @@ class BagelTransformer(nn.Module):
         for layer, layer_kv in enumerate(SequenceParallel(context).local_kv(kv_cache)):
             experts = [self.generation_layers[layer], self.language_model.layers[layer]]
             self._attend(experts, streams, batch.packing, layer_kv, context, write_back)
-            _feed_forward(experts, streams, context)
+            streams = [expert.feed_forward(hidden) for expert, hidden in zip(experts, streams, strict=True)]
         return streams[PATCHES]
 
     def _attend(
@@ -220,32 +219,12 @@ class BagelTransformer(nn.Module):
         attention = JointAttention(
             packing, self._config.heads, context, interleaved_rope=False, kv_cache=layer_kv
         )
-
-        def write(stream: int) -> PendingResidual:
-            residual, qkv = experts[stream].before_attention(streams[stream])
-            attention.write(stream, qkv, experts[stream].qk_norm)
-            return PendingResidual(residual)
-
-        def read(stream: int) -> PendingResidual:
-            return experts[stream].after_attention(streams[stream].x, attention.read(stream))
-
-        _update_streams(streams, write, context)
+        for stream, expert in enumerate(experts):
+            residual, qkv = expert.before_attention(streams[stream])
+            streams[stream] = PendingResidual(residual)
+            attention.write(stream, qkv, expert.qk_norm)
         attention.attend()
         if write_back is not None:
             layer_kv[write_back.slots] = attention.kv[write_back.rows]
-        _update_streams(streams, read, context)
-
-
-def _feed_forward(
-    experts: list[DecoderLayer], streams: list[PendingResidual], context: RuntimeContext
-) -> None:
-    _update_streams(streams, lambda stream: experts[stream].feed_forward(streams[stream]), context)
-
-
-def _update_streams(
-    streams: list[PendingResidual], compute: Callable[[int], PendingResidual], context: RuntimeContext
-) -> None:
-    """Replace each stream by `compute(stream)`. The markers' small kernels run among the patches'."""
-    streams[:] = context.run_concurrently(
-        partial(compute, PATCHES), partial(compute, MARKERS), side_rows=len(streams[MARKERS].x)
-    )
+        for stream, expert in enumerate(experts):
+            streams[stream] = expert.after_attention(streams[stream].x, attention.read(stream))
