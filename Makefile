@@ -26,12 +26,13 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
 	$(BIN)/pytest -q -m gpu
 
-# The product at its real sizes, from files on disk. Needs an 80 GB GPU, 64 GiB of free memory, and 55 GiB
+# The product at its real sizes, from files on disk. Needs an 80 GB GPU, 64 GiB of free memory, and 145 GiB
 # in FULL_SIZE_DIR. The Qwen-Image parts need full-size-write's folders.
 export FULL_SIZE_DIR ?= .full-size
 SMALL_CARD := $(addprefix full-size-,qwen_draws qwen_edits qwen21 glm bagel)
 FULL_SIZE := full-size-write full-size-command-line $(SMALL_CARD) full-size-linears
 # The soak alone in each other mode, as in soak-glm-int4. "convrot" is a rotated INT8 file.
+# Together they need 181 GiB in FULL_SIZE_DIR.
 SOAKS := $(foreach mode,int8 int4,$(addsuffix -$(mode),soak-qwen_draws soak-qwen_edits soak-qwen21 soak-glm soak-bagel))
 GGUF_SOAKS := soak-qwen_draws-gguf soak-qwen_edits-gguf
 CONVROT_SOAKS := soak-qwen_draws-convrot soak-qwen_edits-convrot
@@ -47,6 +48,10 @@ QWEN_FOLDER := $(FULL_SIZE_DIR)/Qwen-Image
 GGUF_DENOISER := $(FULL_SIZE_DIR)/qwen-image-Q4_K_M.gguf
 GGUF_ENCODER := $(FULL_SIZE_DIR)/qwen2.5-vl-Q4_K_M.gguf
 INT8_DENOISER := $(FULL_SIZE_DIR)/qwen-image-int8-convrot.safetensors
+# And the other models': 33 GiB, 28 GiB and 29 GiB.
+GLM_FOLDER := $(FULL_SIZE_DIR)/GLM-Image
+BAGEL_FOLDER := $(FULL_SIZE_DIR)/BAGEL-7B-MoT
+QWEN21_FOLDER := $(FULL_SIZE_DIR)/Qwen-Image-2.1
 .DELETE_ON_ERROR:
 
 $(QWEN_FOLDER): | $(VENV)/.dev
@@ -58,11 +63,25 @@ $(GGUF_DENOISER): | $(VENV)/.dev
 $(INT8_DENOISER): | $(VENV)/.dev
 	$(BIN)/python tests/full_size_files.py int8
 
+$(GLM_FOLDER): | $(VENV)/.dev
+	$(BIN)/python tests/full_size_folders.py glm
+
+$(BAGEL_FOLDER): | $(VENV)/.dev
+	$(BIN)/python tests/full_size_folders.py bagel
+
+$(QWEN21_FOLDER): | $(VENV)/.dev
+	$(BIN)/python tests/full_size_folders.py qwen21
+
 full-size-write: $(VENV)/.dev
 	$(BIN)/python tests/full_size_checkpoint.py
 
 full-size-command-line: $(VENV)/.dev
 	$(BIN)/pytest -qs tests/full_size/slow_command_line.py
+
+full-size-glm soak-glm-int4: | $(GLM_FOLDER)
+full-size-bagel soak-bagel-int4: | $(BAGEL_FOLDER)
+full-size-qwen21 soak-qwen21-int4: | $(QWEN21_FOLDER)
+soak-qwen_draws-int4 soak-qwen_edits-int4: | $(QWEN_FOLDER)
 
 $(SMALL_CARD): full-size-%: $(VENV)/.dev
 	$(BIN)/pytest -qs tests/full_size/slow_small_card.py -k $*-fp8
@@ -96,7 +115,7 @@ test-ui: $(VENV)/.dev $(VENV)/.dev-ui
 test-ray: $(VENV)/.dev $(VENV)/.ray
 	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -qs tests/serving/slow_replicas.py'
 
-# The benchmark. It needs an 80 GB GPU, 40 GB of disk for `load`, and 91 GiB in FULL_SIZE_DIR.
+# The benchmark. It needs an 80 GB GPU, 40 GB of disk for `load`, and 152 GiB in FULL_SIZE_DIR.
 RESULTS := docs/results
 BENCH := $(BIN)/python -m omni_rt.bench
 QWEN := --model Qwen/Qwen-Image --load-format dummy
@@ -225,8 +244,8 @@ measure-small-gguf: $(GGUF_DENOISER)
 measure-small-convrot: $(INT8_DENOISER)
 	$(SMALL) $(QWEN) --steps 20 --transformer $(INT8_DENOISER) --memory-limit-gib 22 --baseline int8 --json $(RESULTS)/small-convrot.json
 
-measure-small-int4:
-	$(SMALL) $(QWEN) --steps 20 --quantization int4 --memory-limit-gib 11 --json $(RESULTS)/small-int4.json
+measure-small-int4: | $(QWEN_FOLDER)
+	$(SMALL) --model $(QWEN_FOLDER) --steps 20 --quantization int4 --memory-limit-gib 11 --json $(RESULTS)/small-int4.json
 
 measure-small-host-gguf: $(GGUF_DENOISER)
 	$(SMALL) $(QWEN) --steps 20 $(GGUF_FILES) $(SMALL_HOST) --peer-steps 0 --json $(RESULTS)/small-host-gguf.json
@@ -234,11 +253,11 @@ measure-small-host-gguf: $(GGUF_DENOISER)
 measure-small-host-int4: | $(QWEN_FOLDER)
 	$(SMALL) --model $(QWEN_FOLDER) --steps 20 --quantization int4 $(SMALL_HOST) --json $(RESULTS)/small-host-int4.json
 
-measure-small-glm:
-	$(SMALL) $(GLM) --quantization int4 --memory-limit-gib 7 --json $(RESULTS)/small-glm.json
+measure-small-glm: | $(GLM_FOLDER)
+	$(SMALL) --model $(GLM_FOLDER) --quantization int4 --memory-limit-gib 7 --json $(RESULTS)/small-glm.json
 
-measure-small-bagel:
-	$(SMALL) $(BAGEL) --quantization int4 --memory-limit-gib 11 --json $(RESULTS)/small-bagel.json
+measure-small-bagel: | $(BAGEL_FOLDER)
+	$(SMALL) --model $(BAGEL_FOLDER) --quantization int4 --memory-limit-gib 11 --json $(RESULTS)/small-bagel.json
 
 measure-batching:
 	$(BENCH) batching $(QWEN) --quantization fp8 --json $(RESULTS)/batching.json

@@ -8,6 +8,7 @@ import torch
 import omni_rt
 from full_size_checkpoint import EDITOR, GENERATOR, WORDS, folder_of
 from full_size_files import GGUF_FILES, INT8_FILES, paths_in
+from full_size_folders import folder_for
 from internals import budget_of
 from lora_files import write_lora
 from pictures import scene
@@ -32,11 +33,12 @@ FAMILIES = {  # Qwen-Image's requests are shared between its two folders
     "glm": Family("zai-org/GLM-Image", 2048, 1300, 60),
     "bagel": Family("ByteDance-Seed/BAGEL-7B-MoT", 8192, 1024, 60),
 }
-FROM_DISK = ("qwen_draws", "qwen_edits")  # Only these have full-size files.
+FOLDER_MODES = ("fp8", "int4")  # The other modes start from dummy weights.
+TAKE_FILES = ("qwen_draws", "qwen_edits")  # Only these have full-size single files.
 FILES = {"gguf": GGUF_FILES, "convrot": INT8_FILES}
 LIMITS_GIB = {"fp8": 22, "int8": 22, "int4": 11, "gguf": 15, "convrot": 22}
 GLM_INT4_LIMIT_GIB = 7
-PARTS = [(name, mode) for name in FAMILIES for mode in LIMITS_GIB if mode not in FILES or name in FROM_DISK]
+PARTS = [(name, mode) for name in FAMILIES for mode in LIMITS_GIB if mode not in FILES or name in TAKE_FILES]
 
 
 @pytest.fixture(scope="module", params=PARTS, ids="-".join)
@@ -52,10 +54,10 @@ def family(part):
 
 @pytest.fixture(scope="module")
 def options(part, family):
-    name, mode = part
+    _, mode = part
     options = {"model": family.model, "load_format": "dummy"}
-    if name in FROM_DISK and mode == "fp8":
-        options = {"model": folder_of(family.model.removeprefix("Qwen/"))}
+    if mode in FOLDER_MODES:
+        options = {"model": folder_for(family.model)}
     options |= paths_in(folder_of("."), FILES[mode]) if mode in FILES else {"quantization": mode}
     options["memory_limit_gib"] = GLM_INT4_LIMIT_GIB if part == ("glm", "int4") else LIMITS_GIB[mode]
     return options
