@@ -115,7 +115,7 @@ test-ui: $(VENV)/.dev $(VENV)/.dev-ui
 test-ray: $(VENV)/.dev $(VENV)/.ray
 	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -qs tests/serving/slow_replicas.py'
 
-# The benchmark. It needs an 80 GB GPU, 40 GB of disk for `load`, and 152 GiB in FULL_SIZE_DIR.
+# The benchmark. It needs an 80 GB GPU, 40 GB of disk for `load`, and 119 GiB in FULL_SIZE_DIR.
 RESULTS := docs/results
 BENCH := $(BIN)/python -m omni_rt.bench
 QWEN := --model Qwen/Qwen-Image --load-format dummy
@@ -253,8 +253,9 @@ measure-small-host-gguf: $(GGUF_DENOISER)
 measure-small-host-int4: | $(QWEN_FOLDER)
 	$(SMALL) --model $(QWEN_FOLDER) --steps 20 --quantization int4 $(SMALL_HOST) --json $(RESULTS)/small-host-int4.json
 
-measure-small-glm: | $(GLM_FOLDER)
-	$(SMALL) --model $(GLM_FOLDER) --quantization int4 --memory-limit-gib 7 --json $(RESULTS)/small-glm.json
+# A folder would turn Jacobi decoding on, and on random weights its guesses flatter the token's time.
+measure-small-glm:
+	$(SMALL) $(GLM) --quantization int4 --memory-limit-gib 7 --json $(RESULTS)/small-glm.json
 
 measure-small-bagel: | $(BAGEL_FOLDER)
 	$(SMALL) --model $(BAGEL_FOLDER) --quantization int4 --memory-limit-gib 11 --json $(RESULTS)/small-bagel.json

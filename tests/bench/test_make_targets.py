@@ -74,12 +74,12 @@ def test_a_table_is_drawn_once_its_commands_have_run(table, num_rows, tiny, tiny
     write_gguf_files(model, tmp_path)
     write_int8_file(model, tmp_path, torch.device("cpu"))
     (tmp_path / "Qwen-Image").symlink_to(tiny)
-    (tmp_path / "GLM-Image").symlink_to(tiny_glm)
     (tmp_path / "BAGEL-7B-MoT").symlink_to(CHECKPOINT)
+    tiny_models = {"Qwen/Qwen-Image": tiny, "zai-org/GLM-Image": tiny_glm}
     target = "bench-" + table.replace("_", "-")
     for command in commands_of(target, f"RESULTS={tmp_path}", f"FULL_SIZE_DIR={tmp_path}"):
         words = shlex.split(re.sub(r"--load-format dummy|--size \d+", "", command))[3:]
-        arguments = [str(tiny) if word == "Qwen/Qwen-Image" else word for word in words]
+        arguments = [str(tiny_models.get(word, word)) for word in words]
         arguments += ["--size", "32", "--steps", "2", "--device", "cpu"]
         if "small-card" in arguments:
             arguments.append("--no-compiled")
