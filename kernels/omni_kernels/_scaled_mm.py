@@ -55,7 +55,8 @@ def reference(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def has_aligned_sizes(weight: Tensor) -> bool:
-    return all(size % SIZE_MULTIPLE == 0 for size in weight.shape)
+    out_features, in_features = weight.shape
+    return out_features % SIZE_MULTIPLE == 0 and in_features % SIZE_MULTIPLE == 0
 
 
 def check_operands(
@@ -69,11 +70,13 @@ def check_operands(
 ) -> None:
     device = x.device
     check_tensor("x", x, (None, None), device, [dtype])
-    check_tensor("scales", scales, (len(x),), device, [torch.float32])
-    check_tensor("weight", weight, (None, x.shape[1]), device, [dtype])
-    check_tensor("weight_scales", weight_scales, (len(weight),), device, [torch.float32])
-    check_tensor("bias", bias, (len(weight),), device, [torch.bfloat16])
-    check_activation(activation, len(weight))
+    num_rows, in_features = x.shape
+    check_tensor("scales", scales, (num_rows,), device, [torch.float32])
+    check_tensor("weight", weight, (None, in_features), device, [dtype])
+    out_features = weight.shape[0]
+    check_tensor("weight_scales", weight_scales, (out_features,), device, [torch.float32])
+    check_tensor("bias", bias, (out_features,), device, [torch.bfloat16])
+    check_activation(activation, out_features)
 
 
 def empty_output(

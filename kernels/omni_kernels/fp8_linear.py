@@ -25,7 +25,7 @@ def multiplies_fp8(weight: Tensor) -> bool:
 def _without_activation(
     x: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None
 ) -> Tensor:
-    config = platform_of(x.device).fp8_gemm_tiles(len(x), len(weight))
+    config = platform_of(x.device).fp8_gemm_tiles(x.shape[0], weight.shape[0])
     if config is None:  # The vendor's library can be trusted with this shape.
         library_gemm = without_triton("fp8_linear", reference, x)
         return library_gemm(x, scales, weight, weight_scales, bias)
@@ -50,7 +50,7 @@ def fp8_linear(
     """
     platform = platform_of(x.device)
     check_operands(x, scales, weight, weight_scales, bias, activation, platform.fp8_dtype)
-    is_empty = len(x) == 0 or len(weight) == 0
+    is_empty = x.shape[0] == 0 or weight.shape[0] == 0
     if is_empty or not multiplies_fp8(weight):
         return reference(x, scales, weight, weight_scales, bias, activation=activation)
 

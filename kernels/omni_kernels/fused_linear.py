@@ -180,7 +180,7 @@ def decode_matmul(
         out_dtype = torch.bfloat16
     out = x.new_empty(M, N, dtype=out_dtype)
     # The config describes a tile of the weight: `block_m` of its rows by `block_n` of its columns.
-    grid = (cdiv(len(weight), config.block_m),)
+    grid = (cdiv(weight.shape[0], config.block_m),)
     with device_guard(x):
         _fused_linear_kernel[grid](
             x_ptr=x.contiguous(),
@@ -238,15 +238,15 @@ def fused_linear(
     else:
         weight_dtypes = [platform_of(x.device).fp8_dtype, torch.int8]
         check_tensor("weight", weight, (None, x.shape[1]), x.device, weight_dtypes)
-        check_tensor("weight_scales", weight_scales, (len(weight),), x.device, [torch.float32])
-    check_tensor("bias", bias, (len(weight),), x.device, [x.dtype])
-    if gated and len(weight) % 2:
+        check_tensor("weight_scales", weight_scales, weight.shape[:1], x.device, [torch.float32])
+    check_tensor("bias", bias, weight.shape[:1], x.device, [x.dtype])
+    if gated and weight.shape[0] % 2:
         raise ValueError("a gated weight must have an even number of rows")
 
     residual = x
     if norm is not None:
         residual, x = residual_norm(x, norm, update, update_weight, eps=eps)
-    if runs_triton(x) and 0 < len(x) <= MAX_DECODE_ROWS:
+    if runs_triton(x) and 0 < x.shape[0] <= MAX_DECODE_ROWS:
         return residual, decode_matmul(x, weight, bias, weight_scales, gated)
     out = _torch_linear(x, weight, bias, weight_scales)
     if gated:

@@ -28,10 +28,12 @@ def int8_linear(
     `activation`, which is "gelu" (the tanh form) or "swiglu", is applied to the result.
     """
     check_operands(x, scales, weight, weight_scales, bias, activation, torch.int8)
-    is_empty = len(x) == 0 or len(weight) == 0
+    num_rows = x.shape[0]
+    out_features = weight.shape[0]
+    is_empty = num_rows == 0 or out_features == 0
     if is_empty or not runs_triton(x) or not has_aligned_sizes(weight):
         return reference(x, scales, weight, weight_scales, bias, activation=activation)
-    if len(x) <= MAX_DECODE_ROWS and activation != "gelu":  # The decode kernel has only SwiGLU.
+    if num_rows <= MAX_DECODE_ROWS and activation != "gelu":  # The decode kernel has only SwiGLU.
         return decode_matmul(x, weight, bias, weight_scales, gated=activation == "swiglu", x_scales=scales)
-    config = platform_of(x.device).int8_tiles(len(x), len(weight))
+    config = platform_of(x.device).int8_tiles(num_rows, out_features)
     return scaled_mm(x, scales, weight, weight_scales, bias, activation, config)

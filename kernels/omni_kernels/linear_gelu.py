@@ -26,6 +26,6 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     device = x.device
     check_tensor("x", x, (None, None), device)
     check_tensor("weight", weight, (None, x.shape[1]), device, [x.dtype])
-    check_tensor("bias", bias, (len(weight),), device, [x.dtype])
+    check_tensor("bias", bias, weight.shape[:1], device, [x.dtype])
     impl = without_triton("linear_gelu", reference, x)
     return impl(x, weight, bias)

@@ -205,7 +205,7 @@ def _modulated_norm(
             out_scales_ptr=out_scales,
             x_stride=x.stride(0),
             update_stride=0 if update is None else update.stride(0),
-            update_length=0 if update is None else len(update),
+            update_length=0 if update is None else update.shape[0],
             num_modulations=num_modulations,
             eps=eps,
             GROUP_SIZE=group_size,

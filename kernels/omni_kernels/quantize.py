@@ -235,7 +235,7 @@ def _launch(
             rows_ptr=contiguous(rows),
             values_ptr=values,
             scales_ptr=scales,
-            num_x_rows=len(x),
+            num_x_rows=x.shape[0],
             x_stride=x.stride(0),
             ACTIVATION=activation,
             GROUP_SIZE=group_size,
@@ -277,7 +277,7 @@ def quantize(
     It computes in float32 and rounds once.
     """
     _check_arguments(x, rows, activation)
-    if not runs_triton_fp8(x) or len(x) == 0:
+    if not runs_triton_fp8(x) or x.shape[0] == 0:
         return reference(x, rows, activation=activation)
     return _launch(x, rows, activation, platform_of(x.device).fp8_dtype)
 
@@ -292,6 +292,6 @@ def quantize_int8(
     """
     _check_arguments(x, rows, activation)
     group_size = resolve_group_size(group_size, width_after(activation, x.shape[1]))
-    if not runs_triton(x) or len(x) == 0:
+    if not runs_triton(x) or x.shape[0] == 0:
         return int8_reference(x, rows, activation=activation, group_size=group_size)
     return _launch(x, rows, activation, torch.int8, group_size)

@@ -69,10 +69,15 @@ class QuantizedLinear(nn.Linear):
         """It names the format, so that another format's state dict is refused."""
         return f"weight_{self.quantization}"
 
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the weight's values and scales, and the bias."""
+        buffers: dict[str, Any] = self._buffers  # `nn.Module.__getattr__` is slow.
+        return buffers[self._values_name], buffers["weight_scales"], self.bias
+
     def dequantize(self) -> Tensor:
         """Return the rounded weight, in the layer's dtype."""
-        values = getattr(self, self._values_name)
-        weight = FORMATS[self.quantization].dequantize(values, self.weight_scales, self.in_features)
+        values, scales, _ = self.operands()
+        weight = FORMATS[self.quantization].dequantize(values, scales, self.in_features)
         return weight.to(self._weight_dtype).contiguous()
 
     @property
@@ -86,19 +91,20 @@ class QuantizedLinear(nn.Linear):
         # INT4's padded groups would hide a wrong width from the op.
         if input.ndim == 0 or input.shape[-1] != self.in_features:
             raise ValueError(f"input has shape {list(input.shape)}, expected [..., {self.in_features}]")
-        x = input.reshape(-1, self.in_features)
-        bias: Tensor | None = self.bias
+        is_matrix = input.ndim == 2  # Even a reshape that changes nothing costs the host a torch op.
+        x = input if is_matrix else input.reshape(-1, self.in_features)
+        values, scales, bias = self.operands()
         device_type = x.device.type
         if torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
             bias = None if bias is None else bias.to(x.dtype)
 
-        arguments = (x, getattr(self, self._values_name), self.weight_scales, bias, self.quantization)
+        arguments = (x, values, scales, bias, self.quantization)
         if torch.is_grad_enabled():
             out = _LinearWithBackward.apply(*arguments)
         else:
             out = quantized_linear(*arguments)
-        return out.view(*input.shape[:-1], self.out_features)
+        return out if is_matrix else out.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, quantization={self.quantization!r}"
