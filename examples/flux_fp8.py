@@ -31,5 +31,5 @@ omni_kernels.quantize_module(model, "fp8", skip=["*embed*", "norm_out", "proj_ou
 F.scaled_dot_product_attention = omni_kernels.scaled_dot_product_attention  # type: ignore[assignment]
 report("fp8")
 
-omni_kernels.patch_diffusers(model)  # This also fuses FLUX's QK norm and rotary positions.
+omni_kernels.patch_diffusers(model)  # This fuses each block's norms, and quantizes shared rows once.
 report("fp8, patched")

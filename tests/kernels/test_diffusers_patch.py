@@ -5,7 +5,7 @@ import torch
 from diffusers import QwenImagePipeline, QwenImageTransformer2DModel
 from diffusers.hooks import FirstBlockCacheConfig
 
-from omni_kernels import patch_diffusers, unpatch_diffusers
+from omni_kernels import patch_diffusers, quantize_module, unpatch_diffusers
 from pictures import assert_same_image
 from tiny_checkpoint import enliven
 
@@ -82,8 +82,11 @@ def test_masks_batches_and_input_images(triton_device, edits):
     "layer",
     ["img_mlp", "img_mlp.net.0", "txt_mlp.net.0.proj", "attn.to_v", "img_mod", "txt_mod.0", "img_mod.1"],
 )
-def test_a_layer_with_an_adapter_is_still_called(layer):
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_layer_with_an_adapter_is_still_called(layer, quantization):
     model = tiny_transformer()
+    if quantization:
+        quantize_module(model, quantization)
     before = predict(model)
     model.transformer_blocks[0].get_submodule(layer).register_forward_hook(lambda _, x, out: 2 * out)
     expected = predict(model)

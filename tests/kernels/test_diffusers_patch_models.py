@@ -1,21 +1,25 @@
 """`patch_diffusers` on Qwen-Image 2.1 and FLUX.1, against the same models unpatched."""
 
 import copy
+from importlib import import_module
 from unittest import mock
 
 import pytest
 import torch
 from diffusers import FluxTransformer2DModel, QwenImage21Pipeline, QwenImage21Transformer2DModel
+from diffusers.hooks import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig, TaylorSeerCacheConfig
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from diffusers.models.transformers.transformer_qwenimage21 import (
     QwenImage21FlexAttnProcessor,
     QwenImage21KVCache,
 )
+from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from marks import GPU
 from omni_bench.families.qwen_image_21 import byte_processor
 from omni_kernels import patch_diffusers, quantize_module, unpatch_diffusers
+from omni_platforms.cpu import Cpu
 from omni_rt.cli.selftest import relative_error
 from pictures import assert_same_image, scene
 from tiny_checkpoint import enliven
@@ -28,9 +32,9 @@ def qwen21(**options):
     return enliven(QwenImage21Transformer2DModel(num_layers=2, context_in_dim=8, **SIZES, **options))
 
 
-def flux(num_layers=2):
+def flux(num_layers=2, **sizes):
     torch.manual_seed(0)
-    sizes = SIZES | {"joint_attention_dim": 8, "pooled_projection_dim": 8}
+    sizes = SIZES | {"joint_attention_dim": 8, "pooled_projection_dim": 8} | sizes
     return enliven(FluxTransformer2DModel(num_layers=num_layers, num_single_layers=2, **sizes))
 
 
@@ -58,15 +62,16 @@ def predict_qwen21(model, mask=None, use_cache=True, num_timesteps=2):
 
 
 @torch.no_grad()
-def predict_flux(model, batch_size=2, **options):
+def predict_flux(model, batch_size=2, num_timesteps=None, image_len=18, text_len=3, **options):
     randn = randn_for(model)
+    num_timesteps = num_timesteps or batch_size
     return model(
-        hidden_states=randn(batch_size, 18, 8),
-        encoder_hidden_states=randn(batch_size, 3, 8),
-        pooled_projections=randn(batch_size, 8),
-        timestep=randn(batch_size).sigmoid(),
-        img_ids=3 * randn(18, 3),
-        txt_ids=randn(3, 3),
+        hidden_states=randn(batch_size, image_len, 8),
+        encoder_hidden_states=randn(batch_size, text_len, 8),
+        pooled_projections=randn(num_timesteps, 8),
+        timestep=randn(num_timesteps).sigmoid(),
+        img_ids=3 * randn(image_len, 3),
+        txt_ids=randn(text_len, 3),
         **options,
     ).sample
 
@@ -102,12 +107,200 @@ def test_qwen21_with_masks_sources_and_its_cache(device, config, case):
 def test_flux(device):
     stock = flux().to(device)
     model = patched(stock)
-    for batch_size in (1, 2):
-        with mock.patch.object(FluxAttnProcessor, "__call__", side_effect=AssertionError):
-            got = predict_flux(model, batch_size)
-        assert_same(got, predict_flux(stock, batch_size))
+    residuals = list(randn_for(model)(2, 2, 18, 32))
+    for case in [
+        {"batch_size": 1},
+        {"batch_size": 2},
+        {"batch_size": 2, "num_timesteps": 1},
+        {"controlnet_block_samples": residuals, "controlnet_single_block_samples": residuals},
+    ]:
+        with (
+            mock.patch.object(type(model.transformer_blocks[0]), "forward", side_effect=AssertionError),
+            mock.patch.object(
+                type(model.single_transformer_blocks[0]), "forward", side_effect=AssertionError
+            ),
+        ):
+            got = predict_flux(model, **case)
+        assert_same(got, predict_flux(stock, **case))
     unpatch_diffusers(model)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+class Adapted(nn.Module):
+    """It takes a module's place and changes its output, as PEFT's layers do."""
+
+    def __init__(self, base_layer):
+        super().__init__()
+        self.base_layer = base_layer
+
+    def forward(self, x):
+        return self.base_layer(x).flip(-1)
+
+
+def flip_output(module, inputs, out):
+    return tuple(x.flip(-1) for x in out) if isinstance(out, tuple) else out.flip(-1)
+
+
+def hook(model, name):
+    model.get_submodule(name).register_forward_hook(flip_output)
+
+
+def adapt(model, name):
+    model.set_submodule(name, Adapted(model.get_submodule(name)))
+
+
+DOUBLE = "transformer_blocks.0."
+SINGLE = "single_transformer_blocks.0."
+LINEAR_LAYERS = [
+    *(DOUBLE + name for name in ["norm1.linear", "attn.add_k_proj", "ff.net.0.proj", "ff.net.2"]),
+    *(SINGLE + name for name in ["norm.linear", "attn.to_v", "proj_mlp", "proj_out"]),
+]
+OTHER_CHILDREN = [
+    *(DOUBLE + name for name in ["attn", "norm1", "norm1.silu", "norm1_context.norm", "norm2", "ff.net.0"]),
+    *(SINGLE + name for name in ["attn", "norm", "norm.norm", "act_mlp"]),
+]
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        *((hook, name) for name in LINEAR_LAYERS + OTHER_CHILDREN),
+        *((adapt, name) for name in [*LINEAR_LAYERS, DOUBLE + "ff_context", SINGLE + "act_mlp"]),
+    ],
+)
+def test_a_changed_child_of_a_quantized_flux_block_is_still_called(change, name):
+    stock = quantize_module(flux(), "fp8")
+    model = patched(stock)
+    unchanged = predict_flux(stock)
+    change(stock, name)
+    change(model, name)
+    expected = predict_flux(stock)
+    with mock.patch.object(FluxAttnProcessor, "__call__", side_effect=AssertionError):
+        assert_same(predict_flux(model), expected)
+    assert not torch.allclose(unchanged, expected, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        FirstBlockCacheConfig(threshold=1e9),
+        TaylorSeerCacheConfig(disable_cache_before_step=1, taylor_factors_dtype=torch.float32),
+        PyramidAttentionBroadcastConfig(spatial_attention_block_skip_range=2),
+    ],
+    ids=lambda config: type(config).__name__,
+)
+def test_a_cache_on_fluxs_blocks_or_their_attention_works_after_patching(config):
+    def second_step(model):
+        model.enable_cache(config)
+        with model.cache_context("cond", timestep=500):
+            predict_flux(model, num_timesteps=1)
+            out = predict_flux(model)
+        model.disable_cache()
+        return out
+
+    stock = flux()
+    model = patched(stock)
+    exact = predict_flux(stock)
+    expected = second_step(stock)
+    assert_same(second_step(model), expected)
+    assert not torch.allclose(exact, expected, atol=0.01)
+    with mock.patch.object(nn.LayerNorm, "forward", autospec=True, side_effect=nn.LayerNorm.forward) as norm:
+        assert_same(predict_flux(model), exact)
+    assert norm.call_count == 1  # The blocks are fused again, which leaves the output's norm.
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_flux_can_be_offloaded_by_block_after_patching(device):
+    stock = quantize_module(flux(), "int8", skip="*embed*")
+    model = patched(stock)
+    model.enable_group_offload(torch.device(device), offload_type="block_level", num_blocks_per_group=1)
+    assert_same(predict_flux(model), predict_flux(stock.to(device)))
+
+
+def test_flux_under_autocast():
+    stock = flux()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert relative_error(predict_flux(patched(stock)), predict_flux(stock)) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("layer", "modulation", "gate_index"),
+    [(DOUBLE + "ff_context.net.2", DOUBLE + "norm1_context", 5), (SINGLE + "proj_out", SINGLE + "norm", 2)],
+)
+def test_fluxs_float16_overflow_saturates_as_it_does_unpatched(layer, modulation, gate_index):
+    stock = flux().half()
+    stock.get_submodule(layer).bias.data[0] = 65000
+    stock.get_submodule(modulation).linear.bias.data[gate_index * 32] = 30
+    torch.testing.assert_close(predict_flux(patched(stock)), predict_flux(stock), rtol=0.02, atol=0.02)
+
+
+@pytest.fixture
+def _has_fp8(monkeypatch):
+    monkeypatch.setattr(Cpu, "has_fp8", True)
+
+
+def count_quantizations(model):
+    """Count the times that rows are quantized in one call on a CPU."""
+    quantize = import_module("omni_kernels.quantize")
+    with mock.patch.object(quantize, "_row_scales", wraps=quantize._row_scales) as row_scales:
+        predict_flux(model, text_len=9)
+    return row_scales.call_count
+
+
+@pytest.mark.usefixtures("_has_fp8")
+@pytest.mark.parametrize(("quantization", "other"), [("fp8", "int8"), ("int8", "fp8")])
+def test_layers_that_read_the_same_rows_quantize_them_once(quantization, other):
+    def quantized(*others):
+        model = flux(num_layers=1).bfloat16()
+        for name in others:
+            quantize_module(model.get_submodule(name), other)
+        return quantize_module(model, quantization, skip=["*embed*", "*norm*", "proj_out"])
+
+    # A double-stream block has two streams, and here there are two single-stream blocks.
+    assert count_quantizations(quantized()) == 2 * 6 + 2 * 5
+    shared = 2 * 4 + 2 * 2
+    assert count_quantizations(patched(quantized())) == shared
+
+    hooked = patched(quantized())
+    hook(hooked, SINGLE + "attn.to_k")
+    assert count_quantizations(hooked) == shared + 1
+
+    mixed = quantized(SINGLE + "attn.to_q", SINGLE + "attn.to_v")
+    assert count_quantizations(patched(mixed)) == shared + 1
+    assert relative_error(predict_flux(patched(mixed)), predict_flux(mixed)) < 0.1
+
+
+def assert_as_accurate_as_unpatched(exact, quantization, prepare=lambda model: None, **case):
+    """8-bit rows magnify any change of rounding, so both models are compared with the unquantized one."""
+    stock = quantize_module(copy.deepcopy(exact), quantization, skip=["*embed*", "norm_out", "proj_out"])
+    model = patched(stock)
+    prepare(model)
+    expected = predict_flux(exact, **case)
+    stock_error = relative_error(predict_flux(stock, **case), expected)
+    assert relative_error(predict_flux(model, **case), expected) < 1.3 * stock_error < 0.2
+
+
+def compile_blocks(model):
+    torch.compiler.reset()
+    model.compile_repeated_blocks(fullgraph=True, dynamic=False)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("quantization", ["fp8", "int8"])
+def test_fluxs_shared_rows_on_the_triton_kernels(fp8_device, quantization):
+    assert_as_accurate_as_unpatched(flux(num_layers=1).to(fp8_device, torch.bfloat16), quantization)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_has_fp8")
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("quantization", ["fp8", "int8"])
+def test_flux_with_enough_rows_for_the_large_matmuls_eager_and_compiled(device, quantization):
+    exact = flux(attention_head_dim=128, axes_dims_rope=(16, 56, 56)).to(device, torch.bfloat16)
+    lengths = {"image_len": 320, "text_len": 272}
+    assert_as_accurate_as_unpatched(exact, quantization, batch_size=2, **lengths)
+    assert_as_accurate_as_unpatched(exact, quantization, batch_size=1, **lengths)
+    assert_as_accurate_as_unpatched(exact, quantization, compile_blocks, batch_size=1, **lengths)
 
 
 MODELS = {
@@ -133,9 +326,12 @@ def test_quantized_and_patched_blocks_compile_whole(build, predict):
     assert_same(predict(model), predict(stock))
 
 
-def test_patched_blocks_of_a_kind_share_one_graph():
+@pytest.mark.parametrize("quantization", [None, pytest.param("fp8", marks=pytest.mark.long)])
+def test_patched_blocks_of_a_kind_share_one_graph(quantization):
     """With a graph for each, a real model would pass torch's limit of eight."""
     stock = flux(num_layers=9)
+    if quantization:
+        quantize_module(stock, quantization)
     model = patched(stock)
     counter = CompileCounter()
     torch.compiler.reset()
@@ -165,6 +361,10 @@ def test_what_it_would_bypass_is_refused():
     model = patched(flux())
     with pytest.raises(ValueError, match="takes no attention_kwargs"):
         predict_flux(model, joint_attention_kwargs={"attention_mask": torch.ones(2, 21)})
+    norm_hook = model.single_transformer_blocks[1].attn.norm_k.register_forward_hook(flip_output)
+    with pytest.raises(ValueError, match="would bypass a hook"):
+        predict_flux(model)
+    norm_hook.remove()
     model.fuse_qkv_projections()
     with pytest.raises(ValueError, match="fused projections"):
         predict_flux(model)

@@ -1,25 +1,26 @@
 """Runs the blocks of a stock diffusers transformer on these kernels. The weights stay where they are."""
 
+from collections import defaultdict
 from typing import Any
 
 from omni_kernels._hooks import is_wrapped
 
-from .base import FusedForward, MetadataCache
-from .flux import FluxAttention
+from .base import FusedForward, MetadataCache, is_patched
+from .flux import FluxAttention, FluxDoubleBlock, FluxSingleBlock
 from .qwen_image import QwenImageBlock
 from .qwen_image_21 import QwenImage21Block
 
-# By the name of diffusers' class of block: the submodule whose `forward` is replaced, and the replacement.
-REPLACEMENTS: dict[str, tuple[str, type[FusedForward]]] = {
-    "QwenImageTransformerBlock": ("", QwenImageBlock),
-    "QwenImage21TransformerBlock": ("", QwenImage21Block),
-    "FluxTransformerBlock": ("attn", FluxAttention),
-    "FluxSingleTransformerBlock": ("attn", FluxAttention),
+# By the name of diffusers' class of block: the replacement for its `forward`, and for its submodules'.
+REPLACEMENTS: dict[str, dict[str, type[FusedForward]]] = {
+    "QwenImageTransformerBlock": {"": QwenImageBlock},
+    "QwenImage21TransformerBlock": {"": QwenImage21Block},
+    "FluxTransformerBlock": {"": FluxDoubleBlock, "attn": FluxAttention},
+    "FluxSingleTransformerBlock": {"": FluxSingleBlock, "attn": FluxAttention},
 }
 
 
 def _replacements(pipeline: Any) -> list[Any]:
-    """Return a `FusedForward` for each block."""
+    """Return a `FusedForward` for each module whose `forward` is replaced."""
     transformer = getattr(pipeline, "transformer", pipeline)
     blocks = [
         *getattr(transformer, "transformer_blocks", []),
@@ -29,17 +30,16 @@ def _replacements(pipeline: Any) -> list[Any]:
         raise ValueError(
             f"expected a Qwen-Image or FLUX.1 pipeline or its transformer, not {type(pipeline).__name__}"
         )
-    cache = MetadataCache()
+    caches: dict[type[FusedForward], MetadataCache] = defaultdict(MetadataCache)
     replacements = []
     for block in blocks:
-        submodule_name, forward_class = REPLACEMENTS[type(block).__name__]
-        module = block.get_submodule(submodule_name)
-        is_patched = isinstance(getattr(module.forward, "__self__", None), FusedForward)
-        if is_wrapped(module) and not is_patched:
-            raise ValueError(
-                "the blocks have been wrapped by offloading or a cache: patch before that, unpatch after"
-            )
-        replacements.append(forward_class(module, cache))
+        for submodule_name, forward_class in REPLACEMENTS[type(block).__name__].items():
+            module = block.get_submodule(submodule_name)
+            if is_wrapped(module) and not is_patched(module):
+                raise ValueError(
+                    "the blocks have been wrapped by offloading or a cache: patch before that, unpatch after"
+                )
+            replacements.append(forward_class(module, caches[forward_class]))
     return replacements
 
 

@@ -8,47 +8,23 @@ from torch import Tensor
 
 from omni_kernels._hooks import has_hooks
 from omni_kernels.attention import Sequences, attention
-from omni_kernels.linear_gelu import linear_gelu
-from omni_kernels.modulated_norm import modulated_norm
 
 from .base import (
     IMAGE_QKV,
     TEXT_QKV,
     FusedForward,
-    QkvModules,
+    Modulation,
+    StreamMetadata,
+    after_attention,
+    before_attention,
     check_nothing_is_bypassed,
     linear,
     offsets,
-    plain_weight_and_bias,
     saturated,
-    write_qkv,
 )
 
 BLOCK_NORMS = ("txt_norm1", "txt_norm2", "img_norm1", "img_norm2")
 QK_NORMS = ("norm_added_q", "norm_added_k", "norm_q", "norm_k")
-
-
-class StreamModules(NamedTuple):
-    """The names that diffusers gives to the modules of the text stream or the image stream."""
-
-    modulation: str
-    mlp: str
-    qkv: QkvModules
-
-
-TEXT_MODULES = StreamModules(modulation="txt_mod", mlp="txt_mlp", qkv=TEXT_QKV)
-IMAGE_MODULES = StreamModules(modulation="img_mod", mlp="img_mlp", qkv=IMAGE_QKV)
-
-
-class StreamMetadata(NamedTuple):
-    """What the kernels need to know about the text rows or the image rows of the whole batch."""
-
-    q_indices: Tensor  # These give each row's position among the packed queries.
-    kv_indices: Tensor
-    cos_sin: Tensor
-    modulation_index: Tensor  # This gives each row's timestep, as a row of `temb`.
-    temb: Tensor
-    silu_temb: Tensor
 
 
 class BatchMetadata(NamedTuple):
@@ -56,17 +32,6 @@ class BatchMetadata(NamedTuple):
     image: StreamMetadata
     queries: Sequences
     keys: Sequences
-
-
-class Modulation(NamedTuple):
-    """One stream's AdaLN vectors, in the order in which diffusers lays them out."""
-
-    shift_msa: Tensor
-    scale_msa: Tensor
-    gate_msa: Tensor
-    shift_mlp: Tensor
-    scale_mlp: Tensor
-    gate_mlp: Tensor
 
 
 def _build_metadata(
@@ -135,66 +100,6 @@ def _modulation(module: Any, stream: StreamMetadata) -> Modulation:
     return Modulation(*vectors.chunk(6, dim=1))
 
 
-def _mlp(mlp: Any, x: Tensor) -> Tensor:
-    activation, dropout, down_proj = mlp._modules["net"]._modules.values()
-    up_weight_and_bias = plain_weight_and_bias(activation._modules["proj"])
-    if up_weight_and_bias is None or has_hooks(mlp, activation, dropout):
-        return mlp(x)
-    return linear(down_proj, linear_gelu(x, *up_weight_and_bias))
-
-
-def _before_attention(
-    block: Any,
-    names: StreamModules,
-    x: Tensor,
-    stream: StreamMetadata,
-    *,
-    q_out: Tensor,
-    kv_out: Tensor,
-    eps: float,
-) -> Modulation:
-    """Write one stream's rows of the joint Q, K and V, and return its modulation for `_after_attention`."""
-    modulation = _modulation(block._modules[names.modulation], stream)
-    _, normed = modulated_norm(
-        x, modulation.shift_msa, modulation.scale_msa, choices=stream.modulation_index, eps=eps
-    )
-    write_qkv(
-        block._modules["attn"],
-        names.qkv,
-        normed,
-        stream.cos_sin,
-        q_to=(q_out, stream.q_indices),
-        kv_to=(kv_out, stream.kv_indices),
-    )
-    return modulation
-
-
-def _after_attention(
-    x: Tensor,
-    attn_out: Tensor,
-    modulation: Modulation,
-    stream: StreamMetadata,
-    *,
-    out_proj: Any,
-    mlp: Any,
-    eps: float,
-) -> Tensor:
-    """Add one stream's attention output and then its MLP output to `x`. The result has `attn_out`'s shape."""
-    residual, normed = modulated_norm(
-        x,
-        modulation.shift_mlp,
-        modulation.scale_mlp,
-        update=linear(out_proj, attn_out.flatten(0, 1)),
-        gate=modulation.gate_msa,
-        choices=stream.modulation_index,
-        eps=eps,
-    )
-    gate = modulation.gate_mlp
-    if gate.shape[0] > 1:  # A single gate broadcasts, which saves the gather.
-        gate = gate[stream.modulation_index]
-    return saturated(residual.addcmul_(gate, _mlp(mlp, normed)).view(attn_out.shape))
-
-
 class QwenImageBlock(FusedForward):
     build_metadata = staticmethod(_build_metadata)
 
@@ -230,33 +135,33 @@ class QwenImageBlock(FusedForward):
         image = hidden_states.flatten(0, 1)
         q = image.new_empty(metadata.queries.rows, attn.heads, head_dim)
         kv = image.new_empty(metadata.keys.rows, 2, attn.heads, head_dim)
-        text_modulation = _before_attention(
-            block, TEXT_MODULES, text, metadata.text, q_out=q, kv_out=kv, eps=eps
-        )
-        image_modulation = _before_attention(
-            block, IMAGE_MODULES, image, metadata.image, q_out=q, kv_out=kv, eps=eps
+        text_modulation = _modulation(block._modules["txt_mod"], metadata.text)
+        image_modulation = _modulation(block._modules["img_mod"], metadata.image)
+        before_attention(attn, TEXT_QKV, text, text_modulation, metadata.text, q_out=q, kv_out=kv, eps=eps)
+        before_attention(
+            attn, IMAGE_QKV, image, image_modulation, metadata.image, q_out=q, kv_out=kv, eps=eps
         )
 
         k, v = kv.unbind(1)
         attn_out = attention(q, k, v, metadata.queries, metadata.keys).view(batch_size, -1, hidden_size)
         text_attn_out, image_attn_out = attn_out.split_with_sizes([text_len, image_len], dim=1)
 
-        text = _after_attention(
+        text = after_attention(
             text,
             text_attn_out,
             text_modulation,
             metadata.text,
             out_proj=attn._modules["to_add_out"],
-            mlp=block._modules[TEXT_MODULES.mlp],
+            mlp=block._modules["txt_mlp"],
             eps=eps,
         )
-        image = _after_attention(
+        image = after_attention(
             image,
             image_attn_out,
             image_modulation,
             metadata.image,
             out_proj=attn._modules["to_out"]._modules["0"],
-            mlp=block._modules[IMAGE_MODULES.mlp],
+            mlp=block._modules["img_mlp"],
             eps=eps,
         )
-        return text, image
+        return saturated(text), saturated(image)

@@ -12,7 +12,17 @@ from omni_kernels.attention import Sequences, attention
 from omni_kernels.attention.drop_in import scaled_dot_product_attention
 from omni_kernels.modulated_norm import modulated_norm
 
-from .base import IMAGE_QKV, FusedForward, check_nothing_is_bypassed, linear, offsets, saturated, write_qkv
+from .base import (
+    IMAGE_QKV,
+    FusedForward,
+    check_nothing_is_bypassed,
+    linear,
+    modulated_linears,
+    offsets,
+    qkv_projections,
+    saturated,
+    write_qkv,
+)
 
 
 class Modulation(NamedTuple):
@@ -175,11 +185,12 @@ class QwenImage21Block(FusedForward):
         x = hidden_states.flatten(0, 1)
         q = x.new_empty(len(x), *heads_shape)
         packed_kv = x.new_empty(metadata.keys.rows, 2, *heads_shape)
-        _, normed = modulated_norm(x, no_shift, scale_msa, choices=choices, eps=eps)
+        projections = qkv_projections(attn, IMAGE_QKV)
+        _, *qkv = modulated_linears(projections, x, no_shift, scale_msa, choices=choices, eps=eps)
         write_qkv(
             attn,
             IMAGE_QKV,
-            normed,
+            qkv,
             metadata.cos_sin,
             q_to=(q, metadata.q_indices),
             kv_to=(packed_kv, metadata.kv_indices),
