@@ -8,6 +8,7 @@ import pytest
 import torch
 from diffusers import FluxTransformer2DModel, QwenImage21Pipeline, QwenImage21Transformer2DModel
 from diffusers.hooks import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig, TaylorSeerCacheConfig
+from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from diffusers.models.transformers.transformer_qwenimage21 import (
     QwenImage21FlexAttnProcessor,
@@ -115,10 +116,8 @@ def test_flux(device):
         {"controlnet_block_samples": residuals, "controlnet_single_block_samples": residuals},
     ]:
         with (
-            mock.patch.object(type(model.transformer_blocks[0]), "forward", side_effect=AssertionError),
-            mock.patch.object(
-                type(model.single_transformer_blocks[0]), "forward", side_effect=AssertionError
-            ),
+            mock.patch.object(AdaLayerNormZero, "forward", side_effect=AssertionError),
+            mock.patch.object(AdaLayerNormZeroSingle, "forward", side_effect=AssertionError),
         ):
             got = predict_flux(model, **case)
         assert_same(got, predict_flux(stock, **case))
@@ -338,6 +337,18 @@ def test_patched_blocks_of_a_kind_share_one_graph(quantization):
     model.compile_repeated_blocks(fullgraph=True, dynamic=False, backend=counter)
     assert_same(predict_flux(model), predict_flux(stock))
     assert counter.frame_count <= 3  # The first single block's input has other strides than the rest.
+
+
+@pytest.mark.long
+def test_flux_blocks_with_a_hook_or_an_adapter_compile_whole():
+    stock = quantize_module(flux(num_layers=1), "fp8")
+    model = patched(stock)
+    for each in (stock, model):
+        hook(each, DOUBLE + "attn")
+        adapt(each, SINGLE + "attn.to_q")
+    torch.compiler.reset()
+    model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    assert_same(predict_flux(model), predict_flux(stock))
 
 
 @pytest.mark.long

@@ -20,6 +20,7 @@ from .base import (
     IMAGE_QKV,
     TEXT_QKV,
     FusedForward,
+    MetadataCache,
     Modulation,
     StreamMetadata,
     add_gated,
@@ -146,6 +147,10 @@ class FluxBlock(FusedForward):
     fused_children: ClassVar[dict[str, str]]
     ada_norms: ClassVar[tuple[str, ...]]  # Of their own children, it calls only `linear`.
 
+    def __init__(self, module: Any, cache: MetadataCache) -> None:
+        super().__init__(module, cache)
+        self.stock_forward = type(module).forward  # torch.compile cannot look it up on diffusers' class.
+
     def check(self) -> None:
         _check_attention(self.module._modules["attn"])
 
@@ -175,7 +180,7 @@ class FluxBlock(FusedForward):
     ) -> tuple[Tensor, Tensor]:
         # Autocast picks a dtype for each torch op, and cannot see into a fused one.
         if not self.can_fuse() or torch.is_autocast_enabled(hidden_states.device.type):
-            return type(self.module).forward(
+            return self.stock_forward(
                 self.module,
                 hidden_states,
                 encoder_hidden_states,
