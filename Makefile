@@ -199,13 +199,12 @@ $(MEASURE): $(VENV)/.bench
 $(MEASURE_SERVER): $(VENV)/.serve
 
 SIZES := --size 1024 --size 1328 --size 512
-FP8_MODES := --repeats 1 --mode fp8 --mode fp8-all --mode fp8@22
-QWEN_MODES := --repeats 1 --mode fp8 --mode fp8-all --mode int8 --mode fp8@22 --mode bf16@42
+MODES := --repeats 1 --mode fp8 --mode fp8-all --mode int8 --mode fp8@22
 NO_PEER := --repeats 1 --peer-steps 0 --no-new-shapes
 OTHER_MODELS := --also zai-org/GLM-Image --also ByteDance-Seed/BAGEL-7B-MoT
 
 measure-qwen:
-	$(BENCH) model $(QWEN) $(SIZES) $(QWEN_MODES) --large 2560x1440 --json $(RESULTS)/qwen.json
+	$(BENCH) model $(QWEN) $(SIZES) $(MODES) --mode bf16@42 --large 2560x1440 --json $(RESULTS)/qwen.json
 
 measure-qwen-10:
 	$(BENCH) model $(QWEN) --memory-limit-gib 10 --size 1024 --size 2560x1440 --steps 4 $(NO_PEER) --json $(RESULTS)/qwen-10.json
@@ -220,13 +219,13 @@ measure-controlnet:
 	$(BENCH) steps $(QWEN) --controlnet InstantX/Qwen-Image-ControlNet-Union --json $(RESULTS)/controlnet.json
 
 measure-glm:
-	$(BENCH) model $(GLM) --no-new-shapes $(FP8_MODES) --json $(RESULTS)/glm.json
+	$(BENCH) model $(GLM) --no-new-shapes $(MODES) --json $(RESULTS)/glm.json
 
 measure-glm-edit:
 	$(BENCH) model $(GLM) --size 832x1056 --sources 1 $(NO_PEER) --json $(RESULTS)/glm-edit.json
 
 measure-bagel:
-	$(BENCH) model $(BAGEL) --no-new-shapes $(FP8_MODES) --json $(RESULTS)/bagel.json
+	$(BENCH) model $(BAGEL) --no-new-shapes $(MODES) --json $(RESULTS)/bagel.json
 
 measure-bagel-512:
 	$(BENCH) model $(BAGEL) --size 512 --steps 20 --no-new-shapes --json $(RESULTS)/bagel-512.json

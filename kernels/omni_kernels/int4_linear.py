@@ -28,7 +28,7 @@ from ._launch import (
     tl,
 )
 from ._leading_dims import per_row
-from .fused_linear import MAX_DECODE_ROWS, PREFETCHING_PROGRAMS_PER_SM
+from .fused_linear import MAX_DECODE_ROWS
 from .int4 import GROUP_BYTES, GROUP_SIZE, num_groups, unpack
 from .linear_gelu import linear_gelu
 from .quantize import ACTIVATIONS, check_activation, width_after
@@ -217,7 +217,7 @@ def _dequantized(x: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
 
 def _matvec(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
     platform = platform_of(x.device)
-    config = platform.int4_matvec_tiles(x.dtype)
+    config = platform.int4_matvec_tiles(x.dtype, len(weight))
     M, K = x.shape
     N = len(weight) // 2 if gated else len(weight)
     out = x.new_empty(M, N)
@@ -245,7 +245,7 @@ def _matvec(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | Non
             BLOCK_N=config.block_m,
             BLOCK_GROUPS=block_groups,
             NUM_STAGES=config.num_stages,
-            NUM_PREFETCHING_PROGRAMS=PREFETCHING_PROGRAMS_PER_SM * platform.num_sms,
+            NUM_PREFETCHING_PROGRAMS=platform.num_sms,  # More would slow the kernel before this one.
             num_warps=config.num_warps,
             **pdl_options(x),
         )

@@ -185,7 +185,7 @@ class Platform(ABC):
         """
         return TileConfig(block_m=64, block_n=128, num_warps=4, num_stages=1)
 
-    def int4_matvec_tiles(self, dtype: torch.dtype) -> TileConfig:
+    def int4_matvec_tiles(self, dtype: torch.dtype, out_features: int) -> TileConfig:
         """As `matvec_tiles`, for INT4 weights and rows of `dtype`. `block_n` is one group for each warp."""
         return TileConfig(block_m=32, block_n=256, num_warps=4, num_stages=2)
 

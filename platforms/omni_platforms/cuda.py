@@ -110,9 +110,11 @@ class Cuda(Gpu):
         num_stages = 4 if dtype.itemsize == 1 else 3
         return TileConfig(block_m=16, block_n=block_n, num_warps=4, num_stages=num_stages)
 
-    def int4_matvec_tiles(self, dtype: torch.dtype) -> TileConfig:
+    def int4_matvec_tiles(self, dtype: torch.dtype, out_features: int) -> TileConfig:
         if dtype == torch.float32:
-            return super().int4_matvec_tiles(dtype)
+            return super().int4_matvec_tiles(dtype, out_features)
+        if out_features >= MIN_WIDE_FEATURES:  # Taller tiles read `x` less often.
+            return TileConfig(block_m=32, block_n=256, num_warps=4, num_stages=4)
         return TileConfig(block_m=16, block_n=512, num_warps=8, num_stages=4)
 
     def fp8_tiles(self) -> MatmulConfig | None:

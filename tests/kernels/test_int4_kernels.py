@@ -9,6 +9,7 @@ from marks import examples_divided_by
 from omni_kernels import int4_linear
 from omni_kernels.int4 import pack, unpack
 from omni_kernels.int4_linear import reference
+from omni_platforms.cuda import MIN_WIDE_FEATURES
 from omni_rt.cli.selftest import relative_error
 from tensor_strategies import TensorFactory, tensor_factories
 
@@ -67,6 +68,20 @@ def test_a_decoded_row_has_the_same_bits_in_any_batch(triton_device, dtype):
     whole = int4_linear(x, *weight, activation="swiglu")
     for rows in (slice(0, 1), slice(11, 12), slice(5, 14)):
         assert torch.equal(int4_linear(x[rows], *weight, activation="swiglu"), whole[rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_a_wide_layer_decodes_rightly_and_alike_in_any_batch(activation):
+    """It has a tile of its own."""
+    torch.manual_seed(0)
+    x = torch.randn(16, 1160, device="cuda").bfloat16()
+    weight = pack(torch.randn(MIN_WIDE_FEATURES + 6, 1160, device="cuda") / 1160**0.5)
+    whole = int4_linear(x, *weight, activation=activation)
+    expected = reference(x.float(), *weight, activation=activation)
+    assert relative_error(whole, expected) < 2 * torch.finfo(x.dtype).eps
+    for num_rows in (1, 2, 4, 8):
+        assert torch.equal(int4_linear(x[-num_rows:], *weight, activation=activation), whole[-num_rows:])
 
 
 @pytest.mark.parametrize("num_rows", [16, 64])

@@ -5,6 +5,7 @@ import torch
 import omni_rt
 from omni_models.diffusion.step_cache import StepCache
 from omni_platforms.collectives import ProcessGroup
+from pictures import assert_same_image
 
 NUM_STEPS = 20
 
@@ -56,13 +57,17 @@ def test_ranks_follow_the_first():
     assert len(computed) == NUM_STEPS
 
 
-def test_in_every_family(family):
+def test_in_every_family(family, monkeypatch):
+    # Images that share a step are rounded differently from a lone one.
+    monkeypatch.setattr("omni_models.request.batching.MAX_IMAGES_PER_STEP", 1)
     request = family.request | {"num_inference_steps": 10, "num_images_per_prompt": 2}
     with omni_rt.Engine(family.checkpoint, device="cpu") as engine:
         exact = engine.generate(**request, cache_threshold=None)
         strict = engine.generate(**request, cache_threshold=1e-9)
         loose = engine.generate(**request, cache_threshold=1e9)
         second_alone = engine.generate(**loose.request | {"seed": loose.seed + 1, "num_images_per_prompt": 1})
+        monkeypatch.undo()
+        batched = engine.generate(**request, cache_threshold=1e9)
 
     assert strict.images == exact.images
     assert strict.skipped_steps == 0
@@ -70,3 +75,5 @@ def test_in_every_family(family):
     assert loose.skipped_steps >= 10
     assert loose.skipped_steps == 2 * second_alone.skipped_steps
     assert second_alone.images == loose.images[1:]
+    assert batched.skipped_steps == loose.skipped_steps
+    assert_same_image(batched.images[1], second_alone.images[0])

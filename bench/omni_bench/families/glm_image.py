@@ -111,6 +111,7 @@ class GlmFamily(DiffusersFamily):
             yield cases.linear_gelu(step.image_rows, step.hidden_size)
             yield cases.copy_rows(step)
             yield cases.group_norm(prod(step.size), VAE_LAST_STAGE_CHANNELS)
+            yield cases.bias_add(step.size, VAE_LAST_STAGE_CHANNELS)
         yield from cases.decode_step(vocab_size=self._codebook_size, gumbel=True)
 
     def peer_variants(self) -> list[PeerVariant]:

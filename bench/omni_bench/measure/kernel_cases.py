@@ -137,6 +137,22 @@ class Cases:
             arguments=arguments,
         )
 
+    def bias_add(self, size: tuple[int, int], channels: int) -> Case:
+        width, height = size
+        num_elements = height * width * channels
+
+        def arguments() -> Arguments:
+            x, residual, out = (self.new(height, width, channels) for _ in range(3))
+            return Arguments((x, self.new(channels), residual, out), {})
+
+        return Case(
+            op="bias_add",
+            shape=_label(height, width, channels),
+            elements_moved=3 * num_elements,
+            flops=2 * num_elements,
+            arguments=arguments,
+        )
+
     def swiglu(self, rows: int, intermediate_size: int) -> Case:
         def arguments() -> Arguments:
             gate_up = self.new(rows, 2 * intermediate_size)

@@ -16,22 +16,16 @@ from omni_kernels.attention import Sequences, attention
 from omni_kernels.linear_gelu import linear_gelu
 from omni_kernels.modulated_norm import modulated_norm
 
-from .base import (
+from .base import FusedForward, MetadataCache, check_nothing_is_bypassed, is_patched
+from .linears import linear, linears, modulated_linears, plain_weight_and_bias
+from .streams import (
     IMAGE_QKV,
     TEXT_QKV,
-    FusedForward,
-    MetadataCache,
     Modulation,
     StreamMetadata,
     add_gated,
     after_attention,
     before_attention,
-    check_nothing_is_bypassed,
-    is_patched,
-    linear,
-    linears,
-    modulated_linears,
-    plain_weight_and_bias,
     qkv_projections,
     saturated,
     write_qkv,

@@ -9,16 +9,15 @@ from torch import Tensor
 from omni_kernels._hooks import has_hooks
 from omni_kernels.attention import Sequences, attention
 
-from .base import (
+from .base import FusedForward, check_nothing_is_bypassed
+from .linears import linear
+from .streams import (
     IMAGE_QKV,
     TEXT_QKV,
-    FusedForward,
     Modulation,
     StreamMetadata,
     after_attention,
     before_attention,
-    check_nothing_is_bypassed,
-    linear,
     offsets,
     saturated,
 )

@@ -12,17 +12,9 @@ from omni_kernels.attention import Sequences, attention
 from omni_kernels.attention.drop_in import scaled_dot_product_attention
 from omni_kernels.modulated_norm import modulated_norm
 
-from .base import (
-    IMAGE_QKV,
-    FusedForward,
-    check_nothing_is_bypassed,
-    linear,
-    modulated_linears,
-    offsets,
-    qkv_projections,
-    saturated,
-    write_qkv,
-)
+from .base import FusedForward, check_nothing_is_bypassed
+from .linears import linear, modulated_linears
+from .streams import IMAGE_QKV, offsets, qkv_projections, saturated, write_qkv
 
 
 class Modulation(NamedTuple):

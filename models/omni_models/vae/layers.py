@@ -11,7 +11,6 @@ from omni_models.checkpoint.component import ShardedModule, WeightShard
 from omni_platforms import platform_of
 
 NORM_EPS = 1e-6
-CHANNEL_MULTIPLE = 8  # With other output widths, cuDNN may leave the tensor cores idle.
 
 
 def to_conv_format(x: Tensor) -> Tensor:
@@ -51,11 +50,7 @@ class Conv(ConvBase):
     """A convolution that keeps the height and width."""
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        out_channels, _, _, kernel_size = self.weight.shape
-        weight: Tensor = self.weight
-        if num_padded := -out_channels % CHANNEL_MULTIPLE:
-            weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, num_padded))
-        out = F.conv2d(x, weight, padding=kernel_size // 2)[:, :out_channels]
+        out = F.conv2d(x, self.weight, padding=self.weight.shape[-1] // 2)
         return add_maps(out, self.bias, residual, out)
 
 

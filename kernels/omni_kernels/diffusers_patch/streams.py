@@ -1,0 +1,162 @@
+"""The work on a block's text rows or image rows, before and after their joint attention."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omni_kernels._hooks import has_hooks
+from omni_kernels.linear_gelu import linear_gelu
+from omni_kernels.modulated_norm import modulated_norm
+from omni_kernels.modules.shared_rows import (
+    operand_lists,
+    quantized_linears,
+    shared_quantization,
+)
+from omni_kernels.qk_norm_rope import HeadNorm, qk_norm_rope
+
+from .linears import linear, modulated_linears, plain_weight_and_bias
+
+
+def offsets(sequence_ends: Tensor, num_rows: int) -> Tensor:
+    """Return `[0, *sequence_ends, num_rows]`. The added last sequence holds any rows that are left over."""
+    starts = F.pad(sequence_ends, (1, 0))
+    return F.pad(starts, (0, 1), value=num_rows).int()
+
+
+class QkvModules(NamedTuple):
+    """The names that diffusers gives to the children of an attention that serve one stream."""
+
+    projections: tuple[str, str, str]
+    q_norm: str
+    k_norm: str
+
+
+IMAGE_QKV = QkvModules(("to_q", "to_k", "to_v"), q_norm="norm_q", k_norm="norm_k")
+TEXT_QKV = QkvModules(
+    ("add_q_proj", "add_k_proj", "add_v_proj"), q_norm="norm_added_q", k_norm="norm_added_k"
+)
+
+
+def qkv_projections(attn: Any, names: QkvModules) -> list[Any]:
+    return [attn._modules[name] for name in names.projections]
+
+
+def write_qkv(
+    attn: Any,
+    names: QkvModules,
+    qkv: Sequence[Tensor],
+    cos_sin: Tensor,
+    *,
+    q_to: tuple[Tensor, Tensor],
+    kv_to: tuple[Tensor, Tensor],
+) -> None:
+    """Write the outputs of one stream's `qkv_projections` as `qk_norm_rope` does."""
+    modules = attn._modules
+    _, num_heads, head_dim = q_to[0].shape
+    q, k, v = [x.view(-1, num_heads, head_dim) for x in qkv]
+    q_norm = modules[names.q_norm]
+    k_norm = modules[names.k_norm]
+    norm = HeadNorm("rms", q_norm.weight, k_norm.weight, q_norm.eps)
+    qk_norm_rope(q, k, v, cos_sin, q_to=q_to, kv_to=kv_to, norm=norm)
+
+
+def saturated(x: Tensor) -> Tensor:
+    """As in diffusers, an overflow of float16 saturates and a NaN stays."""
+    return x.nan_to_num(nan=torch.nan) if x.dtype == torch.float16 else x
+
+
+class StreamMetadata(NamedTuple):
+    """What the kernels need to know about the text rows or the image rows of the whole batch."""
+
+    q_indices: Tensor  # These give each row's position among the packed queries.
+    kv_indices: Tensor
+    cos_sin: Tensor
+    modulation_index: Tensor  # This gives each row's timestep, as a row of `temb`.
+    temb: Tensor
+    silu_temb: Tensor
+
+
+class Modulation(NamedTuple):
+    """One stream's AdaLN vectors, in the order in which diffusers lays them out."""
+
+    shift_msa: Tensor
+    scale_msa: Tensor
+    gate_msa: Tensor
+    shift_mlp: Tensor
+    scale_mlp: Tensor
+    gate_mlp: Tensor
+
+
+def add_gated(residual: Tensor, update: Tensor, gate: Tensor, stream: StreamMetadata) -> Tensor:
+    """Do `residual += gate * update`, with each row's own gate."""
+    if gate.shape[0] > 1:  # A single gate broadcasts, which saves the gather.
+        gate = gate[stream.modulation_index]
+    return residual.addcmul_(gate, update)
+
+
+def before_attention(
+    attn: Any,
+    names: QkvModules,
+    x: Tensor,
+    modulation: Modulation,
+    stream: StreamMetadata,
+    *,
+    q_out: Tensor,
+    kv_out: Tensor,
+    eps: float,
+) -> None:
+    """Write one stream's rows of a double-stream block's joint Q, K and V."""
+    _, *qkv = modulated_linears(
+        qkv_projections(attn, names),
+        x,
+        modulation.shift_msa,
+        modulation.scale_msa,
+        choices=stream.modulation_index,
+        eps=eps,
+    )
+    q_to = (q_out, stream.q_indices)
+    kv_to = (kv_out, stream.kv_indices)
+    write_qkv(attn, names, qkv, stream.cos_sin, q_to=q_to, kv_to=kv_to)
+
+
+def _modulated_mlp(
+    mlp: Any, x: Tensor, update: Tensor, modulation: Modulation, *, choices: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Return `x` plus the gated `update`, and the output of diffusers' `FeedForward` for its norm."""
+    activation, dropout, down_proj = mlp._modules["net"]._modules.values()
+    up_proj = activation._modules["proj"]
+    norm_inputs = (x, modulation.shift_mlp, modulation.scale_mlp, update, modulation.gate_msa)
+    is_hooked = has_hooks(mlp, activation, dropout)
+
+    quantization = None if is_hooked else shared_quantization([down_proj], x)
+    if quantization is not None:
+        # The rows must be quantized anyway, so GELU there costs no launch. In the matmul's epilogue it
+        # would cost a Triton launch with tensor descriptors, in place of the library's cheaper call.
+        residual, hidden = modulated_linears([up_proj], *norm_inputs, choices=choices, eps=eps)
+        (out,) = quantized_linears(hidden, *operand_lists([down_proj]), quantization, gelu_first=True)
+        return residual, out
+
+    residual, normed = modulated_norm(*norm_inputs, choices, eps=eps)
+    up_weight_and_bias = None if is_hooked else plain_weight_and_bias(up_proj)
+    if up_weight_and_bias is None:
+        return residual, mlp(normed)
+    return residual, linear(down_proj, linear_gelu(normed, *up_weight_and_bias))
+
+
+def after_attention(
+    x: Tensor,
+    attn_out: Tensor,
+    modulation: Modulation,
+    stream: StreamMetadata,
+    *,
+    out_proj: Any,
+    mlp: Any,
+    eps: float,
+) -> Tensor:
+    """Add one stream's attention output and then its MLP output to `x`. The result has `attn_out`'s shape."""
+    update = linear(out_proj, attn_out.flatten(0, 1))
+    residual, mlp_out = _modulated_mlp(mlp, x, update, modulation, choices=stream.modulation_index, eps=eps)
+    return add_gated(residual, mlp_out, modulation.gate_mlp, stream).view(attn_out.shape)
