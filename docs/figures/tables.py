@@ -499,7 +499,7 @@ def profiles() -> Iterator[Cells]:
             model += f", `{quantization}`"
         stages = ["prior", "denoise"] if family == "glm" else ["denoise"]
         for stage in stages:
-            cells = {"Percent of": f"{model}, {stage}"}
+            cells = {"Percent of": f"{model}, {stage}", "On": device_label(run)}
             for category, percent in _percent_by_category(read_rows(run, stage)).items():
                 cells[category] = number(percent or None, 1)
             yield cells
