@@ -180,7 +180,7 @@ bench-batching: measure-batching
 bench-qwen21: measure-qwen21
 bench-controlnet: measure-controlnet
 bench-starting: measure-start-dummy measure-start-folder
-bench-quality: measure-quality measure-quality-cpu measure-perplexity
+bench-quality: measure-quality measure-perplexity
 bench-ops: measure-kernels
 bench-attention: measure-kernels
 bench-serving: measure-serve-qwen measure-serve-glm
@@ -191,7 +191,7 @@ bench-profiles: measure-profiles
 
 MEASURE := $(addprefix measure-,qwen qwen-10 qwen-edit qwen21 controlnet glm glm-edit bagel bagel-512 bagel-edit)
 MEASURE += $(addprefix measure-,kernels quality parity load projection profiles)
-MEASURE += $(addprefix measure-,batching start-dummy start-folder quality-cpu perplexity)
+MEASURE += $(addprefix measure-,batching start-dummy start-folder perplexity)
 MEASURE += $(SMALL_CARDS)
 MEASURE_SERVER := measure-serve-qwen measure-serve-glm
 .PHONY: $(MEASURE) $(MEASURE_SERVER)
@@ -275,10 +275,7 @@ measure-kernels:
 measure-quality:
 	$(BENCH) quality --json $(RESULTS)/quality.json
 
-# These two need no GPU. The second downloads SmolLM2-135M, and takes about ten minutes on one core.
-measure-quality-cpu:
-	$(BENCH) quality --device cpu --dtype bfloat16 --mode int8 --mode int4 --json $(RESULTS)/quality-cpu.json
-
+# This needs no GPU. It downloads SmolLM2-135M, and takes about ten minutes on one core.
 measure-perplexity:
 	$(BENCH) perplexity --json $(RESULTS)/perplexity.json
 

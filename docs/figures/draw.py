@@ -17,13 +17,11 @@ def _markdown_line(cells: Iterable[str]) -> str:
 
 
 def markdown_table(name: str) -> str:
-    """The table as Markdown, without the columns that are empty in every row. With no rows it is empty."""
+    """The table as Markdown, without the columns that are empty in every row."""
     return format_table(list(TABLES[name]()))
 
 
 def format_table(rows: list[Cells]) -> str:
-    if not rows:
-        return ""
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
     lines = [_markdown_line(headings), "|---" * len(headings) + "|\n"]
     for row in rows:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -31,14 +30,6 @@ def _read(run: str) -> dict[str, Any]:
 
 def read_tables(run: str) -> dict[str, list[Row]]:
     return _read(run)["tables"]
-
-
-def is_measured(run: str) -> bool:
-    return (FOLDER / f"{run}.json").exists()
-
-
-def measured(runs: Iterable[str]) -> list[str]:
-    return [run for run in runs if is_measured(run)]
 
 
 def device_label(run: str) -> str:

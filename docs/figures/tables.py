@@ -1,7 +1,6 @@
 """The tables of measured figures in the docs. Each is a function that yields its rows.
 
 A function's name is the NAME in its page's `<!-- table: NAME -->`, and `make bench-NAME` measures it again.
-One that reads only the `measured` runs has no rows, and so is not drawn, until its results exist.
 """
 
 import re
@@ -18,7 +17,6 @@ from results import (
     device_label,
     find_runs,
     find_title,
-    measured,
     median_requests,
     mode_row,
     percent_label,
@@ -214,39 +212,37 @@ def modes() -> Iterator[Cells]:
 
 @table
 def qwen21() -> Iterator[Cells]:
-    for run in measured(["qwen21"]):
-        requests = median_requests(run)
-        bfloat16_rows = [
-            requests[step["size"]] | step | {"step_ms": step["ours_ms"]}
-            for step in read_rows(run, "An unguided step")
-        ]
-        for row in bfloat16_rows + read_rows(run, "Other modes"):
-            yield {
-                "Size": size_label(row["size"]),
-                "Mode": _mode_label(row.get("quantization")),
-                "Request, s": f"**{row['request_s']:.2f}**",
-                "Peak, GiB": number(row["peak_GiB"], 1),
-                "Error": _error_cell(row),
-                "Step, ms": f"**{row['step_ms']:.1f}**",
-                "Roofline": number(row.get("floor_ms")),
-                "diffusers": number(row.get("eager_ms")),
-                "Compiled": number(row.get("compiled_ms")),
-                "With FlashAttention 3": number(row.get("fa3_ms")),
-                "torchao": _torchao_cell(row),
-                "Decode, ms": number(1e3 * row["decode_s"]),
-                "diffusers' decode": number(row.get("their_decode_ms")),
-            }
+    requests = median_requests("qwen21")
+    bfloat16_rows = [
+        requests[step["size"]] | step | {"step_ms": step["ours_ms"]}
+        for step in read_rows("qwen21", "An unguided step")
+    ]
+    for row in bfloat16_rows + read_rows("qwen21", "Other modes"):
+        yield {
+            "Size": size_label(row["size"]),
+            "Mode": _mode_label(row.get("quantization")),
+            "Request, s": f"**{row['request_s']:.2f}**",
+            "Peak, GiB": number(row["peak_GiB"], 1),
+            "Error": _error_cell(row),
+            "Step, ms": f"**{row['step_ms']:.1f}**",
+            "Roofline": number(row.get("floor_ms")),
+            "diffusers": number(row.get("eager_ms")),
+            "Compiled": number(row.get("compiled_ms")),
+            "With FlashAttention 3": number(row.get("fa3_ms")),
+            "torchao": _torchao_cell(row),
+            "Decode, ms": number(1e3 * row["decode_s"]),
+            "diffusers' decode": number(row.get("their_decode_ms")),
+        }
 
 
 @table
 def controlnet() -> Iterator[Cells]:
-    for run in measured(["controlnet"]):
-        for row in read_rows(run, "The mean step"):
-            yield {
-                "Steps": row["steps"].capitalize().replace("Cfg_interval", "`cfg_interval`"),
-                "Mean step, ms": number(row["step_ms"], 1),
-                "Against guided": number(row["vs_guided"], 2, "x"),
-            }
+    for row in read_rows("controlnet", "The mean step"):
+        yield {
+            "Steps": row["steps"].capitalize().replace("Cfg_interval", "`cfg_interval`"),
+            "Mean step, ms": number(row["step_ms"], 1),
+            "Against guided": number(row["vs_guided"], 2, "x"),
+        }
 
 
 def _against_baseline(row: Row, column: str) -> str:
@@ -266,7 +262,7 @@ def _gguf_peer_cell(row: Row) -> str:
 
 @table
 def small_cards() -> Iterator[Cells]:
-    for run in measured(SMALL_CARD_RUNS):
+    for run in SMALL_CARD_RUNS:
         (row,) = read_rows(run, "On a small card")
         name = SMALL_CARD_RUNS[run]
         host_limit = f"{row['host_limit_GiB']:.0f} ({row['host_limit_by']})" if "host_limit_by" in row else ""
@@ -290,16 +286,15 @@ def small_cards() -> Iterator[Cells]:
 
 @table
 def batching() -> Iterator[Cells]:
-    for run in measured(["batching"]):
-        for row in read_rows(run, "8 unguided"):
-            yield {
-                "Sent": row["sent"].capitalize(),
-                "Mode": _mode_label(row["quantization"]),
-                "On": device_label(run),
-                "All eight, s": number(row["seconds"], 2),
-                "Speed-up": number(row["speedup"], 2, "x"),
-                "The mode's error": _error_cell(row),
-            }
+    for row in read_rows("batching", "8 unguided"):
+        yield {
+            "Sent": row["sent"].capitalize(),
+            "Mode": _mode_label(row["quantization"]),
+            "On": device_label("batching"),
+            "All eight, s": number(row["seconds"], 2),
+            "Speed-up": number(row["speedup"], 2, "x"),
+            "The mode's error": _error_cell(row),
+        }
 
 
 @table
@@ -335,18 +330,15 @@ def _perplexity_cells() -> dict[str, str]:
 
 @table
 def quality() -> Iterator[Cells]:
-    """A mode's pictures are the CPU's only where the GPU's run lacks that mode."""
-    by_mode: dict[str, Row] = {}
-    for run in ("quality-cpu", "quality"):
-        by_mode |= {row["mode"]: row | {"device": device_label(run)} for row in read_rows(run, "Against")}
+    by_mode = {row["mode"]: row for row in read_rows("quality", "Against")}
     perplexities = _perplexity_cells()
     for name in ("fp8", "fp8-all", "int8", "int4", "cache 0.2"):
         row = by_mode[name]
         yield {
             "Mode": f"`{name.replace('cache ', 'cache_threshold=')}`",
-            "On": row["device"],
+            "On": device_label("quality"),
             "Steps skipped": number(row["skipped_steps"] or None),
-            "Denoise, s": "" if row["device"] == "CPU" else number(row.get("denoise_s"), 3),
+            "Denoise, s": number(row["denoise_s"], 3),
             "PSNR, dB": number(row["PSNR_dB"], 1),
             "Worst image": number(row["worst_PSNR_dB"], 1),
             "SSIM": number(row["SSIM"], 3),
@@ -418,15 +410,15 @@ def serving() -> Iterator[Cells]:
 
 @table
 def rounding() -> Iterator[Cells]:
-    for run in measured(f"parity-{name}" for name in ("qwen", "qwen-edit", "qwen21", "glm", "bagel")):
-        rows = read_rows(run, "Relative")
+    for run in ("qwen", "qwen-edit", "qwen21", "glm", "bagel"):
+        rows = read_rows(f"parity-{run}", "Relative")
         for component in ("denoiser", "prior"):
             component_rows = [row for row in rows if row["of"].startswith(component)]
             if not component_rows:
                 continue
             worst = max(component_rows, key=lambda row: row["ratio"])
             yield {
-                "Model": MODEL_NAMES[run.removeprefix("parity-")],
+                "Model": MODEL_NAMES[run],
                 "Of": component,
                 "Ours": number(worst["ours"], 4),
                 "Baseline in bfloat16": number(worst["theirs"], 4),
@@ -445,7 +437,7 @@ def loading() -> Iterator[Cells]:
 
 @table
 def starting() -> Iterator[Cells]:
-    for run in measured(START_RUNS):
+    for run in START_RUNS:
         *_, row = read_rows(run, "From the command")  # The first start may compile kernels.
         yield {
             "Qwen-Image's weights": START_RUNS[run],

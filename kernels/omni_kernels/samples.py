@@ -132,7 +132,7 @@ def samples(dtype: torch.dtype, heads: int = 32) -> Iterator[Sample]:
         arguments = (x[:num_rows], fp8_weight, bias, norm_weight, None, None, weight_scales)
         yield Sample("fused_linear", f"{num_rows} row(s), FP8 weights", arguments, {})
     if dtype == torch.bfloat16:
-        # A row times itself would sum terms of one sign, of which Hopper's FP8 accumulator drops about 1%.
+        # A row times itself would sum terms of one sign, of which Hopper's FP8 accumulator drops 5%.
         fp8_x = (16 * x).to(fp8_weight.dtype)
         x_scales = 128 * weight_scales[:NUM_ROWS]  # The product is then as large as the bias.
         arguments = (fp8_x, x_scales, fp8_weight, weight_scales, bias)

@@ -17,6 +17,8 @@ from omni_rt.engine.plan import GIB, Plan
 from .assumed_card import ASSUMPTIONS, assume_card, needs_assumed_card
 from .command import flag_name
 
+PROCESS_BYTES = int(1.2 * GIB)  # of the host's memory: Python, torch and a GPU's libraries
+
 
 def describe_model(model: str, options: Mapping[str, Any]) -> str:
     """With no `quantization` among the engine's `options`, it compares the modes and recommends one."""
@@ -79,7 +81,8 @@ def _describe_mode(plan: Plan, mode: str | None, footprint: Footprint, free_byte
         yield f"  {label}: does not fit; {obstacle}"
         return
     placement = footprint.placement
-    needs = f"{_gib(footprint.device_bytes)} on the device, {_gib(footprint.host.pinned_bytes)} on the host"
+    host_bytes = footprint.host.pinned_bytes + PROCESS_BYTES
+    needs = f"{_gib(footprint.device_bytes)} on the device, {_gib(host_bytes)} on the host"
     yield f"  {label}: {needs}{'; streams weights at every step' if placement.streams_steps else ''}"
     for group in placement.describe_groups():
         yield f"    {group}"

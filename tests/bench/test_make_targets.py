@@ -36,13 +36,8 @@ def result_file(command):
 @pytest.mark.parametrize("table", TABLES)
 def test_a_tables_target_measures_just_the_files_that_it_reads(table, monkeypatch):
     runs_read = set()
-
-    def watch(name):
-        function = getattr(results, name)
-        monkeypatch.setattr(results, name, lambda run: runs_read.add(run) or function(run))
-
-    watch("read_tables")
-    watch("is_measured")
+    read_tables = results.read_tables
+    monkeypatch.setattr(results, "read_tables", lambda run: runs_read.add(run) or read_tables(run))
     list(TABLES[table]())
     target = "bench-" + table.replace("_", "-")
     assert sorted(result_file(command).stem for command in commands_of(target)) == sorted(runs_read)
@@ -58,8 +53,7 @@ def test_make_bench_measures_each_file_once_by_its_stored_command():
     stored = [json.loads(path.read_text())["command"] for path in results.FOLDER.glob("*.json")]
     stored.remove("make test-load")
     commands = commands_of("bench")
-    measured = [command for command in commands if result_file(command).exists()]
-    assert sorted(map(without_folders, measured)) == sorted(map(without_folders, stored))
+    assert sorted(map(without_folders, commands)) == sorted(map(without_folders, stored))
     assert len(set(map(result_file, commands))) == len(commands)
 
 
@@ -68,7 +62,6 @@ def test_make_bench_measures_each_file_once_by_its_stored_command():
 def test_a_table_is_drawn_once_its_commands_have_run(table, num_rows, tiny, tiny_glm, tmp_path, monkeypatch):
     monkeypatch.setattr(results, "FOLDER", tmp_path)
     monkeypatch.setattr("omni_bench.measure.ceilings.COPY_BYTES", 2**20)
-    assert draw.markdown_table(table) == ""
 
     model = open_model(str(tiny))
     write_gguf_files(model, tmp_path)

@@ -1,10 +1,13 @@
 """`omni-rt info` and `omni-rt download` on a machine with no GPU."""
 
+import re
 from contextlib import closing
 
 import pytest
 
 from omni_platforms.cpu import Cpu
+from omni_rt.cli.assumed_card import UNUSABLE_GIB
+from results import read_rows
 from stand_in_hub import Hub, files_of
 
 DUMMY_QWEN = ["Qwen/Qwen-Image", "--load-format", "dummy"]
@@ -28,8 +31,28 @@ def test_info_estimates_for_a_card_of_the_limits_size_whatever_this_hosts_ram(ru
     assert code == 0
     assert place == "Qwen/Qwen-Image on an assumed CUDA card of 12 GiB, with 10.5 GiB to use"
     assert "1.5 GiB" in assumptions
-    assert needs == "  int4: 10.5 GiB on the device, 26.5 GiB on the host"
+    assert needs == "  int4: 10.5 GiB on the device, 27.7 GiB on the host"
     assert not any("reads" in line for line in details)
+
+
+@pytest.mark.parametrize(
+    ("result", "model"),
+    [
+        ("small-int4", "Qwen/Qwen-Image"),
+        ("small-host-int4", "Qwen/Qwen-Image"),
+        ("small-glm", "zai-org/GLM-Image"),
+        ("small-bagel", "ByteDance-Seed/BAGEL-7B-MoT"),
+    ],
+)
+def test_info_is_within_a_tenth_of_what_a_gpu_measured(run, result, model):
+    (measured,) = read_rows(result, "On a small card")
+    card_gib = measured["memory_limit_gib"] + UNUSABLE_GIB
+    flags = f"--load-format dummy --quantization int4 --memory-limit-gib {card_gib}"
+    out = run("info", model, *flags.split()).out
+    needs = re.search(r"(\S+) GiB on the device, (\S+) GiB on the host", out)
+    assert float(needs[1]) == pytest.approx(measured["peak_GiB"], rel=0.1)
+    if "host_limit_GiB" not in measured:  # The assumed card's host has enough RAM.
+        assert float(needs[2]) == pytest.approx(measured["host_GiB"], rel=0.1)
 
 
 @pytest.mark.long

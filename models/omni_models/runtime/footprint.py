@@ -69,7 +69,10 @@ def predict_footprint(
     split = split_memory(free_bytes - fixed_bytes, sizes, workspace)
     placement = Placement(groups, split.weight_bytes)
     planned_workspace = workspace._replace(feature_maps=split.feature_map_bytes)
-    workspace_bytes = planned_workspace.total if split.captures_steps else planned_workspace.eager_total
+    has_graph = split.captures_steps and not placement.streams_steps
+    # A prior that runs before the denoiser gets its room may use all of it.
+    uses_all = has_graph or workspace.deferrable > 0
+    workspace_bytes = planned_workspace.total if uses_all else planned_workspace.eager_total
     sources = [_source_without_download(checkpoint, component) for component in components]
     origins = find_origins(groups, components, sources)
     return Footprint(
