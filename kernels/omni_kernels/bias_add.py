@@ -68,6 +68,7 @@ def bias_add(x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tenso
     """Fill `out` with `x + bias + residual`. `bias` is `[channels]`.
 
     The others are `[height, width, channels]` with any strides, and `out` may be `x` itself.
+    It must not overlap `residual`.
     """
     device = x.device
     check_tensor("x", x, (None, None, None), device)
@@ -75,6 +76,8 @@ def bias_add(x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tenso
     check_tensor("bias", bias, (num_channels,), device, [x.dtype])
     check_tensor("residual", residual, x.shape, device, [x.dtype])
     check_tensor("out", out, x.shape, device, [x.dtype])
+    if residual is not None and out.numel() and residual.data_ptr() == out.data_ptr():
+        raise ValueError("out is residual, expected x or another tensor")
     if not runs_triton(x):
         reference(x, bias, residual, out)
         return

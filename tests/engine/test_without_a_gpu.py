@@ -55,6 +55,13 @@ def test_info_is_within_a_tenth_of_what_a_gpu_measured(run, result, model):
         assert float(needs[2]) == pytest.approx(measured["host_GiB"], rel=0.1)
 
 
+def test_info_places_a_prior_as_it_is_while_it_samples(run):
+    flags = "--load-format dummy --quantization int4 --memory-limit-gib 8.5"
+    out = run("info", "zai-org/GLM-Image", *flags.split()).out
+    assert "streamed" not in re.search("language model: .*", out)[0]
+    assert "streamed" in re.search("denoiser: .*", out)[0]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("card_gib", "mode"), [(12, "int4"), (24, "fp8")])
 def test_the_advised_command_is_the_readmes_and_names_no_device(run, card_gib, mode):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from diffusers import FluxTransformer2DModel, QwenImage21Pipeline, QwenImage21Transformer2DModel
 from diffusers.hooks import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig, TaylorSeerCacheConfig
+from diffusers.models.attention import FeedForward
 from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from diffusers.models.transformers.transformer_qwenimage21 import (
@@ -177,6 +178,27 @@ def test_a_changed_child_of_a_quantized_flux_block_is_still_called(change, name)
     with mock.patch.object(FluxAttnProcessor, "__call__", side_effect=AssertionError):
         assert_same(predict_flux(model), expected)
     assert not torch.allclose(unchanged, expected, atol=0.01)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "geglu"])
+def test_a_swapped_activation_of_flux_is_still_called(activation):
+    stock = flux()
+    stock.set_submodule(DOUBLE + "ff", enliven(FeedForward(32, activation_fn=activation)))
+    stock.set_submodule(SINGLE + "act_mlp", nn.GELU())
+    torch.testing.assert_close(predict_flux(patched(stock)), predict_flux(stock))
+
+
+@pytest.mark.parametrize("name", [DOUBLE, SINGLE])
+@torch.no_grad()
+def test_a_block_sees_inputs_that_were_refilled_in_place(name):
+    stock = flux()
+    block = patched(stock).get_submodule(name.rstrip("."))
+    randn = randn_for(stock)
+    temb = randn(2, 32)
+    inputs = (randn(2, 18, 32), randn(2, 3, 32), temb, stock.pos_embed(randn(21, 3)))
+    block(*inputs)
+    temb.copy_(randn(2, 32))
+    assert_same(block(*inputs), stock.get_submodule(name.rstrip("."))(*inputs))
 
 
 @pytest.mark.parametrize(
@@ -372,10 +394,11 @@ def test_what_it_would_bypass_is_refused():
     model = patched(flux())
     with pytest.raises(ValueError, match="takes no attention_kwargs"):
         predict_flux(model, joint_attention_kwargs={"attention_mask": torch.ones(2, 21)})
-    norm_hook = model.single_transformer_blocks[1].attn.norm_k.register_forward_hook(flip_output)
-    with pytest.raises(ValueError, match="would bypass a hook"):
-        predict_flux(model)
-    norm_hook.remove()
+    for name in (SINGLE + "attn.norm_k", DOUBLE + "attn.to_out.1"):
+        handle = model.get_submodule(name).register_forward_hook(flip_output)
+        with pytest.raises(ValueError, match="would bypass a hook"):
+            predict_flux(model)
+        handle.remove()
     model.fuse_qkv_projections()
     with pytest.raises(ValueError, match="fused projections"):
         predict_flux(model)

@@ -150,6 +150,7 @@ def test_each_wrong_tensor_is_refused(sample, corrupt):
             lambda zeros: fp8_linear(*quantize(zeros(1, 8)), *quantize(zeros(3, 8)), activation="swiglu"),
             "is 3 wide",
         ),
+        (lambda zeros: omni_kernels.bias_add(zeros(1, 2, 8), None, *2 * [zeros(1, 2, 8)]), "out is residual"),
         (lambda zeros: Sequences.of([7, -2], "cpu"), "cannot be -2 rows long"),
     ],
 )

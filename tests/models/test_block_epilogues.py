@@ -85,16 +85,18 @@ def test_two_blocks(fp8_device, monkeypatch, activation, quantization, num_quant
 
 
 @pytest.mark.parametrize("quantization", ["fp8", "int8"])
-@pytest.mark.parametrize(("post_norms", "num_additions"), [(False, 1), (True, 0)])
+@pytest.mark.parametrize(
+    ("num_rows", "post_norms", "num_additions"), [(NUM_ROWS, False, 1), (NUM_ROWS, True, 0), (1, False, 0)]
+)
 @torch.no_grad()
-def test_a_decoder_layer(fp8_device, monkeypatch, quantization, post_norms, num_additions):
+def test_a_decoder_layer(fp8_device, monkeypatch, quantization, num_rows, post_norms, num_additions):
     monkeypatch.setattr(import_module("omni_kernels.gated_residual_linear"), "MIN_BUSY_SHARE", 0)
     context = context_for(fp8_device, quantization)
     with torch.device("meta"):
         layer = DecoderLayer(replace(LANGUAGE_CONFIG, post_norms=post_norms), context.groups.tp)
     load_dummy_block(layer, context, "swiglu")
     torch.manual_seed(0)
-    x, attended = torch.randn(2, NUM_ROWS, HIDDEN_SIZE, device=fp8_device).bfloat16()
+    x, attended = torch.randn(2, num_rows, HIDDEN_SIZE, device=fp8_device).bfloat16()
     original_x = x.clone()
 
     def summed():

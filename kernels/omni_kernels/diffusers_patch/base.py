@@ -6,7 +6,7 @@ as much as a kernel launch. So they read `_modules` and `_parameters` directly.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,7 @@ class MetadataCache:
 
     args: tuple[Any, ...] | None = None
     metadata: Any = None
+    readers: set["FusedForward"] = field(default_factory=set)  # in this forward pass
 
 
 def _is_same(new: object, old: object) -> bool:
@@ -52,9 +53,12 @@ class FusedForward(ABC):
         if torch.compiler.is_compiling():
             return build_metadata(*args)
         cache = self.cache
-        if cache.args is None or not all(map(_is_same, args, cache.args)):
+        # A block's second read starts a new pass, whose tensors may be the old ones filled anew.
+        if cache.args is None or self in cache.readers or not all(map(_is_same, args, cache.args)):
             cache.metadata = build_metadata(*args)
             cache.args = args
+            cache.readers.clear()
+        cache.readers.add(self)
         return cache.metadata
 
 
@@ -66,7 +70,9 @@ def is_patched(module: nn.Module) -> bool:
 def check_nothing_is_bypassed(attn: Any, stock_processor: str, *uncalled: nn.Module) -> None:
     if type(attn.processor).__name__ != stock_processor or attn.processor._parallel_config is not None:
         raise ValueError("the patch would bypass this model's own attention processor or context parallelism")
-    if has_hooks(*uncalled):
+    out_layers = attn._modules.get("to_out")  # FLUX's single-stream blocks have none.
+    dropouts = () if out_layers is None else (out_layers._modules["1"],)
+    if has_hooks(*uncalled, *dropouts):
         raise ValueError(
             "the patch would bypass a hook on a block's attention or norms: a cache, or offloading?"
         )

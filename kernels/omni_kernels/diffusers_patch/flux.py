@@ -26,6 +26,7 @@ from .streams import (
     add_gated,
     after_attention,
     before_attention,
+    is_tanh_gelu,
     qkv_projections,
     saturated,
     write_qkv,
@@ -272,6 +273,9 @@ def _qkv_and_mlp(
 class FluxSingleBlock(FluxBlock):
     fused_children: ClassVar[dict[str, str]] = {"norm": "AdaLayerNormZeroSingle", "act_mlp": "GELU"}
     ada_norms = ("norm",)
+
+    def can_fuse(self) -> bool:
+        return is_tanh_gelu(self.module._modules["act_mlp"]) and FluxBlock.can_fuse(self)
 
     def fused_forward(
         self, image: Tensor, text: Tensor, temb: Tensor, rotary_emb: tuple[Tensor, Tensor]

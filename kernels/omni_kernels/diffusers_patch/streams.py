@@ -122,16 +122,21 @@ def before_attention(
     write_qkv(attn, names, qkv, stream.cos_sin, q_to=q_to, kv_to=kv_to)
 
 
+def is_tanh_gelu(activation: Any) -> bool:
+    """It takes torch's GELU and diffusers', which has a linear layer in it."""
+    return type(activation).__name__ == "GELU" and activation.approximate == "tanh"
+
+
 def _modulated_mlp(
     mlp: Any, x: Tensor, update: Tensor, modulation: Modulation, *, choices: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Return `x` plus the gated `update`, and the output of diffusers' `FeedForward` for its norm."""
     activation, dropout, down_proj = mlp._modules["net"]._modules.values()
-    up_proj = activation._modules["proj"]
+    up_proj = activation._modules.get("proj")
     norm_inputs = (x, modulation.shift_mlp, modulation.scale_mlp, update, modulation.gate_msa)
-    is_hooked = has_hooks(mlp, activation, dropout)
+    is_stock = is_tanh_gelu(activation) and not has_hooks(mlp, activation, dropout)
 
-    quantization = None if is_hooked else shared_quantization([down_proj], x)
+    quantization = shared_quantization([down_proj], x) if is_stock else None
     if quantization is not None:
         # The rows must be quantized anyway, so GELU there costs no launch. In the matmul's epilogue it
         # would cost a Triton launch with tensor descriptors, in place of the library's cheaper call.
@@ -140,7 +145,7 @@ def _modulated_mlp(
         return residual, out
 
     residual, normed = modulated_norm(*norm_inputs, choices, eps=eps)
-    up_weight_and_bias = None if is_hooked else plain_weight_and_bias(up_proj)
+    up_weight_and_bias = plain_weight_and_bias(up_proj) if is_stock else None
     if up_weight_and_bias is None:
         return residual, mlp(normed)
     return residual, linear(down_proj, linear_gelu(normed, *up_weight_and_bias))

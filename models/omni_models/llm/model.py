@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from omni_kernels import Sequences, attention, decode_attention, qk_norm_rope
+from omni_kernels.fused_linear import MAX_DECODE_ROWS
 from omni_models.layers.embeddings import cos_sin_table
 from omni_models.layers.linear import (
     ColumnParallelLinear,
@@ -115,7 +116,9 @@ class DecoderLayer(nn.Module):
     def feed_forward(self, hidden: PendingResidual) -> PendingResidual:
         residual, normed = hidden.rms_norm(self.mlp_norm, self.mlp.up.input_format(len(hidden.x)))
         down = self.mlp.down
-        if self.post_mlp_norm is None and down.has_residual_epilogue(len(residual)):
+        rows = len(residual)
+        # A decode batch has a faster kernel of its own, without this epilogue.
+        if rows > MAX_DECODE_ROWS and self.post_mlp_norm is None and down.has_residual_epilogue(rows):
             # The norm wrote attention's sum to a new tensor, so the caller's is not changed.
             down.add_to_residual(self.mlp.intermediate(normed), residual)
             return PendingResidual(residual)

@@ -125,7 +125,7 @@ class Budget:
             # afterwards. The host is checked now, so that a refusal comes before the prior's work.
             self._check_host_has_room(Placement(self._groups, weight_bytes))
             self._deferred_workspace = workspace
-            workspace = Workspace(persistent=workspace.total - workspace.deferrable)  # the prior's part
+            workspace = workspace.for_prior
         self._make_room(workspace)
 
     def after_prior(self) -> None:

@@ -118,21 +118,17 @@ class Placement:
 
     def describe(self) -> str:
         """Say where the weights are, for the user. It is empty if all of them are resident."""
-        return "; ".join(self.describe_groups())
-
-    def describe_groups(self) -> list[str]:
         if not self.shared_bytes:
-            return []
-        descriptions = []
-        for group in self.groups:
-            counts = {
-                "on the device": self.num_resident[group],
-                "swapped in for its stage": self.num_swapped[group],
-                "streamed by layer": self.num_streamed(group),
-            }
-            parts = [
-                f"{group.bytes_of(count) / 2**30:.1f} GiB {place}" for place, count in counts.items() if count
-            ]
-            if parts:
-                descriptions.append(f"{group.name}: {', '.join(parts)}")
-        return descriptions
+            return ""
+        return "; ".join(self.describe_group(group) for group in self.groups if group.layers)
+
+    def describe_group(self, group: OffloadGroup) -> str:
+        counts = {
+            "on the device": self.num_resident[group],
+            "swapped in for its stage": self.num_swapped[group],
+            "streamed by layer": self.num_streamed(group),
+        }
+        parts = [
+            f"{group.bytes_of(count) / 2**30:.1f} GiB {place}" for place, count in counts.items() if count
+        ]
+        return f"{group.name}: {', '.join(parts)}"

@@ -28,6 +28,11 @@ class Workspace(NamedTuple):
         return self.held + self.transient
 
     @property
+    def for_prior(self) -> "Workspace":
+        """What GLM-Image needs while it samples its tokens."""
+        return Workspace(persistent=self.total - self.deferrable)
+
+    @property
     def eager_total(self) -> int:
         """As `total`, if no graph of a step is captured."""
         return self.persistent + self.transient

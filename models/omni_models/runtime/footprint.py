@@ -26,10 +26,21 @@ class Footprint(NamedTuple):
 
     weight_bytes: int  # wherever they are
     placement: Placement
+    prior_placement: Placement  # while GLM-Image samples its tokens
     host: HostPlan
     device_bytes: int  # the weights there, and the request's workspace
     min_device_bytes: int  # to run at all
     unstreamed_device_bytes: int  # to stream nothing at every step
+
+    def describe_groups(self) -> list[str]:
+        """Say where each group is while it runs. It is empty if all of them are resident."""
+        if not self.placement.shared_bytes:
+            return []
+        return [
+            (self.prior_placement if group.stage == "prior" else self.placement).describe_group(group)
+            for group in self.placement.groups
+            if group.layers
+        ]
 
 
 class _AsPublished(TensorSource):
@@ -68,6 +79,10 @@ def predict_footprint(
     fixed_bytes = weight_bytes(components) - sizes.resident
     split = split_memory(free_bytes - fixed_bytes, sizes, workspace)
     placement = Placement(groups, split.weight_bytes)
+    prior_placement = placement
+    if workspace.deferrable and split.weight_bytes < sizes.unstreamed:  # as in `Budget.prepare`
+        prior_split = split_memory(free_bytes - fixed_bytes, sizes, workspace.for_prior)
+        prior_placement = Placement(groups, prior_split.weight_bytes)
     planned_workspace = workspace._replace(feature_maps=split.feature_map_bytes)
     has_graph = split.captures_steps and not placement.streams_steps
     # A prior that runs before the denoiser gets its room may use all of it.
@@ -78,6 +93,7 @@ def predict_footprint(
     return Footprint(
         weight_bytes=weight_bytes(components),
         placement=placement,
+        prior_placement=prior_placement,
         host=plan_host(placement, origins, max_pinned_bytes),
         device_bytes=min(fixed_bytes + placement.device_bytes + workspace_bytes, free_bytes),
         min_device_bytes=fixed_bytes + sizes.minimum + workspace.minimum,
