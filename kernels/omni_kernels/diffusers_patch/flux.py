@@ -22,10 +22,11 @@ from .streams import (
     IMAGE_QKV,
     TEXT_QKV,
     Modulation,
+    Stream,
     StreamMetadata,
     add_gated,
-    after_attention,
-    before_attention,
+    double_stream_block,
+    empty_q_and_kv,
     is_tanh_gelu,
     qkv_projections,
     saturated,
@@ -92,12 +93,6 @@ def _check_attention(attn: Any) -> None:
         raise ValueError("the patch would bypass this model's fused projections")
 
 
-def _empty_q_and_kv(attn: Any, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
-    q = x.new_empty(sequences.rows, attn.heads, attn.head_dim)
-    kv = x.new_empty(sequences.rows, 2, attn.heads, attn.head_dim)
-    return q, kv
-
-
 class FluxAttention(FusedForward):
     build_metadata = staticmethod(_build_attention_metadata)
 
@@ -118,7 +113,7 @@ class FluxAttention(FusedForward):
         text_len = 0 if encoder_hidden_states is None else encoder_hidden_states.shape[1]
         metadata = self.metadata(batch_size, text_len, *image_rotary_emb)
 
-        q, kv = _empty_q_and_kv(attn, hidden_states, metadata.sequences)
+        q, kv = empty_q_and_kv(attn, hidden_states, metadata.sequences.rows)
         streams = [(IMAGE_QKV, hidden_states, metadata.image)]
         if encoder_hidden_states is not None:
             streams.append((TEXT_QKV, encoder_hidden_states, metadata.text))
@@ -212,43 +207,17 @@ class FluxDoubleBlock(FluxBlock):
         self, image: Tensor, text: Tensor, temb: Tensor, rotary_emb: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]:
         modules = self.module._modules
-        attn = modules["attn"]
-        eps = modules["norm2"].eps
-        batch_size, image_len, hidden_size = image.shape
-        text_len = text.shape[1]
+        batch_size, text_len, _ = text.shape
         metadata = self.metadata(batch_size, text_len, *rotary_emb, temb)
-
-        text = text.flatten(0, 1)
-        image = image.flatten(0, 1)
-        q, kv = _empty_q_and_kv(attn, image, metadata.sequences)
         text_modulation = Modulation(*_modulation_vectors(modules["norm1_context"], metadata.text, 6))
         image_modulation = Modulation(*_modulation_vectors(modules["norm1"], metadata.image, 6))
-        before_attention(attn, TEXT_QKV, text, text_modulation, metadata.text, q_out=q, kv_out=kv, eps=eps)
-        before_attention(
-            attn, IMAGE_QKV, image, image_modulation, metadata.image, q_out=q, kv_out=kv, eps=eps
-        )
-
-        k, v = kv.unbind(1)
-        attn_out = attention(q, k, v, metadata.sequences).view(batch_size, -1, hidden_size)
-        text_attn_out, image_attn_out = attn_out.split_with_sizes([text_len, image_len], dim=1)
-
-        text = after_attention(
-            text,
-            text_attn_out,
-            text_modulation,
-            metadata.text,
-            out_proj=attn._modules["to_add_out"],
-            mlp=modules["ff_context"],
-            eps=eps,
-        )
-        image = after_attention(
-            image,
-            image_attn_out,
-            image_modulation,
-            metadata.image,
-            out_proj=attn._modules["to_out"]._modules["0"],
-            mlp=modules["ff"],
-            eps=eps,
+        text, image = double_stream_block(
+            modules["attn"],
+            text=Stream(text, text_modulation, modules["ff_context"], metadata.text),
+            image=Stream(image, image_modulation, modules["ff"], metadata.image),
+            queries=metadata.sequences,
+            keys=metadata.sequences,
+            eps=modules["norm2"].eps,
         )
         return saturated(text), image  # diffusers clips only the text here.
 
@@ -288,7 +257,7 @@ class FluxSingleBlock(FluxBlock):
         x = torch.cat([text, image], dim=1).flatten(0, 1)
         shift, scale, gate = _modulation_vectors(modules["norm"], stream, 3)
         qkv, mlp_hidden = _qkv_and_mlp(self.module, x, shift, scale, stream.modulation_index)
-        q, kv = _empty_q_and_kv(attn, x, sequences)
+        q, kv = empty_q_and_kv(attn, x, sequences.rows)
         write_qkv(
             attn, IMAGE_QKV, qkv, stream.cos_sin, q_to=(q, stream.q_indices), kv_to=(kv, stream.kv_indices)
         )

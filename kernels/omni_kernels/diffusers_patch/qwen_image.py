@@ -7,20 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni_kernels._hooks import has_hooks
-from omni_kernels.attention import Sequences, attention
+from omni_kernels.attention import Sequences
 
 from .base import FusedForward, check_nothing_is_bypassed
 from .linears import linear
-from .streams import (
-    IMAGE_QKV,
-    TEXT_QKV,
-    Modulation,
-    StreamMetadata,
-    after_attention,
-    before_attention,
-    offsets,
-    saturated,
-)
+from .streams import Modulation, Stream, StreamMetadata, double_stream_block, offsets, saturated
 
 BLOCK_NORMS = ("txt_norm1", "txt_norm2", "img_norm1", "img_norm2")
 QK_NORMS = ("norm_added_q", "norm_added_k", "norm_q", "norm_k")
@@ -119,48 +110,19 @@ class QwenImageBlock(FusedForward):
         joint_attention_kwargs: dict[str, Any] | None = None,
         modulate_index: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        block = self.module
         self.check_call(joint_attention_kwargs)
-        attn = block._modules["attn"]
-        eps = block._modules["img_norm1"].eps
-        batch_size, image_len, hidden_size = hidden_states.shape
-        text_len = encoder_hidden_states.shape[1]
-        head_dim = hidden_size // attn.heads
+        modules = self.module._modules
         metadata = self.metadata(
-            batch_size, encoder_hidden_states_mask, image_rotary_emb, modulate_index, temb
+            hidden_states.shape[0], encoder_hidden_states_mask, image_rotary_emb, modulate_index, temb
         )
-
-        text = encoder_hidden_states.flatten(0, 1)
-        image = hidden_states.flatten(0, 1)
-        q = image.new_empty(metadata.queries.rows, attn.heads, head_dim)
-        kv = image.new_empty(metadata.keys.rows, 2, attn.heads, head_dim)
-        text_modulation = _modulation(block._modules["txt_mod"], metadata.text)
-        image_modulation = _modulation(block._modules["img_mod"], metadata.image)
-        before_attention(attn, TEXT_QKV, text, text_modulation, metadata.text, q_out=q, kv_out=kv, eps=eps)
-        before_attention(
-            attn, IMAGE_QKV, image, image_modulation, metadata.image, q_out=q, kv_out=kv, eps=eps
-        )
-
-        k, v = kv.unbind(1)
-        attn_out = attention(q, k, v, metadata.queries, metadata.keys).view(batch_size, -1, hidden_size)
-        text_attn_out, image_attn_out = attn_out.split_with_sizes([text_len, image_len], dim=1)
-
-        text = after_attention(
-            text,
-            text_attn_out,
-            text_modulation,
-            metadata.text,
-            out_proj=attn._modules["to_add_out"],
-            mlp=block._modules["txt_mlp"],
-            eps=eps,
-        )
-        image = after_attention(
-            image,
-            image_attn_out,
-            image_modulation,
-            metadata.image,
-            out_proj=attn._modules["to_out"]._modules["0"],
-            mlp=block._modules["img_mlp"],
-            eps=eps,
+        text_modulation = _modulation(modules["txt_mod"], metadata.text)
+        image_modulation = _modulation(modules["img_mod"], metadata.image)
+        text, image = double_stream_block(
+            modules["attn"],
+            text=Stream(encoder_hidden_states, text_modulation, modules["txt_mlp"], metadata.text),
+            image=Stream(hidden_states, image_modulation, modules["img_mlp"], metadata.image),
+            queries=metadata.queries,
+            keys=metadata.keys,
+            eps=modules["img_norm1"].eps,
         )
         return saturated(text), saturated(image)

@@ -1,4 +1,4 @@
-"""The work on a block's text rows or image rows, before and after their joint attention."""
+"""The work on a block's text rows and image rows, around their joint attention."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni_kernels._hooks import has_hooks
+from omni_kernels.attention import Sequences, attention
 from omni_kernels.linear_gelu import linear_gelu
 from omni_kernels.modulated_norm import modulated_norm
 from omni_kernels.modules.shared_rows import (
@@ -90,6 +91,22 @@ class Modulation(NamedTuple):
     gate_mlp: Tensor
 
 
+class Stream(NamedTuple):
+    """The text or the image of a double-stream block."""
+
+    hidden_states: Tensor  # [batch, tokens, hidden_size]
+    modulation: Modulation
+    mlp: Any
+    metadata: StreamMetadata
+
+
+def empty_q_and_kv(attn: Any, x: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    head_dim = attn.inner_dim // attn.heads
+    q = x.new_empty(num_rows, attn.heads, head_dim)
+    kv = x.new_empty(num_rows, 2, attn.heads, head_dim)
+    return q, kv
+
+
 def add_gated(residual: Tensor, update: Tensor, gate: Tensor, stream: StreamMetadata) -> Tensor:
     """Do `residual += gate * update`, with each row's own gate."""
     if gate.shape[0] > 1:  # A single gate broadcasts, which saves the gather.
@@ -97,29 +114,22 @@ def add_gated(residual: Tensor, update: Tensor, gate: Tensor, stream: StreamMeta
     return residual.addcmul_(gate, update)
 
 
-def before_attention(
-    attn: Any,
-    names: QkvModules,
-    x: Tensor,
-    modulation: Modulation,
-    stream: StreamMetadata,
-    *,
-    q_out: Tensor,
-    kv_out: Tensor,
-    eps: float,
+def _before_attention(
+    attn: Any, names: QkvModules, stream: Stream, q: Tensor, kv: Tensor, eps: float
 ) -> None:
-    """Write one stream's rows of a double-stream block's joint Q, K and V."""
+    """Write one stream's rows of the joint Q, K and V."""
+    metadata = stream.metadata
     _, *qkv = modulated_linears(
         qkv_projections(attn, names),
-        x,
-        modulation.shift_msa,
-        modulation.scale_msa,
-        choices=stream.modulation_index,
+        stream.hidden_states.flatten(0, 1),
+        stream.modulation.shift_msa,
+        stream.modulation.scale_msa,
+        choices=metadata.modulation_index,
         eps=eps,
     )
-    q_to = (q_out, stream.q_indices)
-    kv_to = (kv_out, stream.kv_indices)
-    write_qkv(attn, names, qkv, stream.cos_sin, q_to=q_to, kv_to=kv_to)
+    q_to = (q, metadata.q_indices)
+    kv_to = (kv, metadata.kv_indices)
+    write_qkv(attn, names, qkv, metadata.cos_sin, q_to=q_to, kv_to=kv_to)
 
 
 def is_tanh_gelu(activation: Any) -> bool:
@@ -151,17 +161,29 @@ def _modulated_mlp(
     return residual, linear(down_proj, linear_gelu(normed, *up_weight_and_bias))
 
 
-def after_attention(
-    x: Tensor,
-    attn_out: Tensor,
-    modulation: Modulation,
-    stream: StreamMetadata,
-    *,
-    out_proj: Any,
-    mlp: Any,
-    eps: float,
-) -> Tensor:
-    """Add one stream's attention output and then its MLP output to `x`. The result has `attn_out`'s shape."""
+def _after_attention(out_proj: Any, stream: Stream, attn_out: Tensor, eps: float) -> Tensor:
+    """Return one stream's hidden states, plus its attention's output and then its MLP's."""
+    hidden_states, modulation, mlp, metadata = stream
+    x = hidden_states.flatten(0, 1)
     update = linear(out_proj, attn_out.flatten(0, 1))
-    residual, mlp_out = _modulated_mlp(mlp, x, update, modulation, choices=stream.modulation_index, eps=eps)
-    return add_gated(residual, mlp_out, modulation.gate_mlp, stream).view(attn_out.shape)
+    residual, mlp_out = _modulated_mlp(mlp, x, update, modulation, choices=metadata.modulation_index, eps=eps)
+    return add_gated(residual, mlp_out, modulation.gate_mlp, metadata).view(hidden_states.shape)
+
+
+def double_stream_block(
+    attn: Any, text: Stream, image: Stream, queries: Sequences, keys: Sequences, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Return the text's new hidden states, and the image's. Qwen-Image and FLUX share this block."""
+    batch_size, image_len, hidden_size = image.hidden_states.shape
+    text_len = text.hidden_states.shape[1]
+    q, kv = empty_q_and_kv(attn, image.hidden_states, queries.rows)
+    _before_attention(attn, TEXT_QKV, text, q, kv, eps)
+    _before_attention(attn, IMAGE_QKV, image, q, kv, eps)
+
+    k, v = kv.unbind(1)
+    attn_out = attention(q, k, v, queries, keys).view(batch_size, -1, hidden_size)
+    text_attn_out, image_attn_out = attn_out.split_with_sizes([text_len, image_len], dim=1)
+
+    text_out = _after_attention(attn._modules["to_add_out"], text, text_attn_out, eps)
+    image_out = _after_attention(attn._modules["to_out"]._modules["0"], image, image_attn_out, eps)
+    return text_out, image_out
