@@ -84,7 +84,7 @@ def _describe_mode(plan: Plan, mode: str | None, footprint: Footprint, free_byte
     host_bytes = footprint.host.pinned_bytes + PROCESS_BYTES
     needs = f"{_gib(footprint.device_bytes)} on the device, {_gib(host_bytes)} on the host"
     yield f"  {label}: {needs}{'; streams weights at every step' if placement.streams_steps else ''}"
-    for group in footprint.describe_groups():
+    for group in placement.describe_groups(footprint.prior_placement):
         yield f"    {group}"
     if footprint.host.in_files:
         yield f"    {footprint.host.describe_files(cache_folder())}"

@@ -117,7 +117,7 @@ class DecoderLayer(nn.Module):
         residual, normed = hidden.rms_norm(self.mlp_norm, self.mlp.up.input_format(len(hidden.x)))
         down = self.mlp.down
         rows = len(residual)
-        # A decode batch has a faster kernel of its own, without this epilogue.
+        # A decode batch has a kernel of its own, without this epilogue.
         if rows > MAX_DECODE_ROWS and self.post_mlp_norm is None and down.has_residual_epilogue(rows):
             # The norm wrote attention's sum to a new tensor, so the caller's is not changed.
             down.add_to_residual(self.mlp.intermediate(normed), residual)

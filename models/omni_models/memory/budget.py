@@ -30,7 +30,7 @@ from .host_store import HostStore
 from .offload_group import OffloadGroup
 from .offloader import WeightOffloader
 from .placement import Placement, WeightSizes
-from .split import Split, split_memory
+from .split import Split, must_defer, split_memory
 from .workspace import Workspace
 
 # Weights come back from the host only for a gain of this share of the memory: moving them takes seconds.
@@ -120,9 +120,8 @@ class Budget:
         workspace = self._with_overhead(workspace)
         self._deferred_workspace = None
         weight_bytes = self._split(workspace).weight_bytes
-        if workspace.deferrable and weight_bytes < self._weight_sizes.unstreamed:
-            # The prior would stream its weights for every token, so the denoiser gets its room only
-            # afterwards. The host is checked now, so that a refusal comes before the prior's work.
+        if must_defer(weight_bytes, self._weight_sizes, workspace):
+            # The host is checked now, so that a refusal comes before the prior's work.
             self._check_host_has_room(Placement(self._groups, weight_bytes))
             self._deferred_workspace = workspace
             workspace = workspace.for_prior

@@ -118,11 +118,19 @@ class Placement:
 
     def describe(self) -> str:
         """Say where the weights are, for the user. It is empty if all of them are resident."""
-        if not self.shared_bytes:
-            return ""
-        return "; ".join(self.describe_group(group) for group in self.groups if group.layers)
+        return "; ".join(self.describe_groups(prior_placement=self))
 
-    def describe_group(self, group: OffloadGroup) -> str:
+    def describe_groups(self, prior_placement: "Placement") -> list[str]:
+        """The groups of GLM-Image's prior are described as they are in `prior_placement`."""
+        if not self.shared_bytes:
+            return []
+        return [
+            (prior_placement if group.stage == "prior" else self)._describe_group(group)
+            for group in self.groups
+            if group.layers
+        ]
+
+    def _describe_group(self, group: OffloadGroup) -> str:
         counts = {
             "on the device": self.num_resident[group],
             "swapped in for its stage": self.num_swapped[group],

@@ -24,6 +24,11 @@ def unstreamed_bytes(sizes: WeightSizes, workspace: Workspace) -> int:
     return sizes.unstreamed + min(tiled_bytes, workspace.eager_total)
 
 
+def must_defer(weight_bytes: int, sizes: WeightSizes, workspace: Workspace) -> bool:
+    """Whether a prior would stream its weights for every token, unless the denoiser gets its room later."""
+    return workspace.deferrable > 0 and weight_bytes < sizes.unstreamed
+
+
 def split_memory(total_bytes: int, sizes: WeightSizes, workspace: Workspace) -> Split:
     """Divide what is left of `total_bytes` beside all that the request holds throughout."""
     divisible_bytes = total_bytes - workspace.held

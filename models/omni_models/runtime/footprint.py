@@ -15,7 +15,7 @@ from omni_models.memory.host_plan import HostPlan, plan_host
 from omni_models.memory.offload_group import OffloadGroup
 from omni_models.memory.origins import find_origins
 from omni_models.memory.placement import Placement
-from omni_models.memory.split import split_memory, unstreamed_bytes
+from omni_models.memory.split import must_defer, split_memory, unstreamed_bytes
 from omni_models.memory.workspace import Workspace
 
 from .loader import scratch_bytes, weight_bytes
@@ -31,16 +31,6 @@ class Footprint(NamedTuple):
     device_bytes: int  # the weights there, and the request's workspace
     min_device_bytes: int  # to run at all
     unstreamed_device_bytes: int  # to stream nothing at every step
-
-    def describe_groups(self) -> list[str]:
-        """Say where each group is while it runs. It is empty if all of them are resident."""
-        if not self.placement.shared_bytes:
-            return []
-        return [
-            (self.prior_placement if group.stage == "prior" else self.placement).describe_group(group)
-            for group in self.placement.groups
-            if group.layers
-        ]
 
 
 class _AsPublished(TensorSource):
@@ -80,7 +70,7 @@ def predict_footprint(
     split = split_memory(free_bytes - fixed_bytes, sizes, workspace)
     placement = Placement(groups, split.weight_bytes)
     prior_placement = placement
-    if workspace.deferrable and split.weight_bytes < sizes.unstreamed:  # as in `Budget.prepare`
+    if must_defer(split.weight_bytes, sizes, workspace):
         prior_split = split_memory(free_bytes - fixed_bytes, sizes, workspace.for_prior)
         prior_placement = Placement(groups, prior_split.weight_bytes)
     planned_workspace = workspace._replace(feature_maps=split.feature_map_bytes)

@@ -109,7 +109,7 @@ class VAE(nn.Module):
         if not self.config.truncates_pixels:
             pixels = pixels.round()
         pixels = pixels.to(torch.uint8).permute(1, 2, 0).contiguous()
-        # Filling takes the new memory's page faults now, while the device is still busy.
+        # Unlike `np.zeros`, this touches every page, so their faults come while the device is still busy.
         host_pixels = np.full(pixels.shape, 0, np.uint8)
 
         # These checks wait for the device, so they come after all the host's other work.

@@ -39,6 +39,8 @@ def add_maps(x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tenso
 
 
 class ConvBase(nn.Module):
+    """A convolution's weights. Each subclass has its own way to apply them."""
+
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int) -> None:
         super().__init__()
         shape = (out_channels, in_channels, kernel_size, kernel_size)
