@@ -119,6 +119,14 @@ def test_a_large_image_does_not_crowd_out_its_prior(cpu_as_gpu, monkeypatch):
         budget.prepare(large)
 
 
+def test_the_warning_says_where_a_prior_is_while_it_runs(cpu_as_gpu):
+    groups = [forty_layers("prior"), forty_layers("denoiser")]
+    default = Workspace(persistent=45 * LAYER_BYTES, deferrable=40 * LAYER_BYTES)
+    prior, denoiser = loaded_budget(groups, 50 * LAYER_BYTES, default, cpu_as_gpu).describe().split("; ")
+    assert "streamed" not in prior
+    assert "streamed" in denoiser
+
+
 def test_glm_image_takes_the_denoisers_memory_only_after_its_prior(glm_engine, monkeypatch):
     events = []
     monkeypatch.setattr(Budget, "after_prior", lambda self: events.append("after_prior"))

@@ -3,6 +3,7 @@
 import gc
 import shutil
 from functools import partial
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -138,30 +139,74 @@ def test_all_the_tensors_of_a_method_leave_the_device(method, cpu_as_gpu):
 
 
 @pytest.mark.fast
+@pytest.mark.parametrize(
+    ("num_layers", "num_kept", "first_copies", "one_pass"),
+    [
+        (4, 0, "copy 0", "copy 1, run 0, copy 2, run 1, copy 3, run 2, copy 0, run 3"),
+        # While a resident layer runs, both slots are free.
+        (
+            8,
+            4,
+            "copy 1",
+            "copy 3, run 0, run 1, copy 5, run 2, run 3, copy 7, run 4, run 5, copy 1, run 6, run 7",
+        ),
+    ],
+)
 @torch.no_grad()
-def test_streamed_layers_are_fetched_ahead_and_once_a_pass(cpu_as_gpu, monkeypatch):
+def test_streamed_layers_are_fetched_ahead_and_once_a_pass(
+    num_layers, num_kept, first_copies, one_pass, cpu_as_gpu, monkeypatch
+):
     events = []
 
     def log_product(index, *_hook_arguments):
-        events.append(f"product {index}")
+        events.append(f"run {index}")
 
     def log_copy(target, source):
         index = int(source.view(torch.float32)[0])
         events.append(f"copy {index}")
         return lambda: None
 
-    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(num_layers)))
     for index, layer in enumerate(model):
         layer.weight.fill_(index)  # so that a copy can tell whose weight it has
         layer.register_forward_hook(partial(log_product, index))
     monkeypatch.setattr(Cpu, "copier", lambda self: log_copy)
-    offload(model, cpu_as_gpu)
+    offload(model, cpu_as_gpu, num_layers_that_fit=NUM_STREAMING_SLOTS + num_kept)
 
     for _ in range(2):
         model(torch.zeros(16))
 
-    one_pass = ["copy 1", "product 0", "copy 2", "product 1", "copy 3", "product 2", "copy 0", "product 3"]
-    assert events == ["copy 0", *one_pass, *one_pass]
+    assert ", ".join(events) == ", ".join([first_copies, one_pass, one_pass])
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("num_layers", [1, 7, 28, 60])
+def test_streamed_layers_are_spread_out(num_layers):
+    layers = [nn.Linear(128, 1, device="meta") for _ in range(num_layers)]
+    group = OffloadGroup("blocks", "denoiser", layers, repeated=True)
+    for num_that_fit in range(num_layers):
+        streamed = Placement([group], num_that_fit * group.layer_bytes).streamed_layers(group)
+        indices = [group.layers.index(layer) for layer in streamed]
+        gaps = [later - earlier for earlier, later in pairwise([-1, *indices])]
+        assert not gaps or sum(gaps) == num_layers
+        assert max(gaps, default=0) <= 2 * min(gaps, default=0) + 1
+
+
+@pytest.mark.fast
+@torch.no_grad()
+def test_a_new_placement_pins_only_the_layers_that_it_adds(cpu_as_gpu):
+    """The host holds both placements' layers during a move, which `omni-rt info` does not count on."""
+    group = OffloadGroup("blocks", "denoiser", [nn.Linear(128, 1) for _ in range(60)], repeated=True)
+    store = HostStore(cpu_as_gpu, {}, "model")
+    offloader = WeightOffloader([group], cpu_as_gpu, store)
+    num_held_before = 0
+    for num_that_fit in (26, 25, 27, 44, 43, 10, 59):
+        placement = Placement([group], num_that_fit * group.layer_bytes)
+        num_held_after = len(placement.offloaded_layers(group))
+        offloader.vacate(placement)
+        assert sum(map(store.holds, group.layers)) == max(num_held_before, num_held_after)
+        offloader.occupy(placement)
+        num_held_before = num_held_after
 
 
 def test_a_schedule_seen_before_needs_no_modulation_weights(tiny, engine, cpu_as_gpu, tmp_path, monkeypatch):
@@ -223,7 +268,7 @@ def test_a_placement_keeps_to_its_budget_and_streams_no_step_that_it_need_not(gr
     if budget >= sizes.unstreamed:
         assert not any(placement.num_streamed(group) for group in groups if group.repeated)
     if budget >= sizes.resident:
-        assert not placement.describe()
+        assert not placement.describe_groups(placement)
 
 
 @pytest.mark.gpu

@@ -30,7 +30,7 @@ from .host_store import HostStore
 from .offload_group import OffloadGroup
 from .offloader import WeightOffloader
 from .placement import Placement, WeightSizes
-from .split import Split, must_defer, split_memory
+from .split import Split, must_defer, prior_weight_bytes, split_memory
 from .workspace import Workspace
 
 # Weights come back from the host only for a gain of this share of the memory: moving them takes seconds.
@@ -273,9 +273,13 @@ class Budget:
     # Where the weights are.
 
     def describe(self) -> str:
+        """Say where the weights are after loading, for the user. It is empty if all of them are resident."""
         if self.placement is None:
             return ""
-        return ". ".join(filter(None, [self.placement.describe(), self._store.describe()]))
+        weight_bytes = prior_weight_bytes(self._total_bytes, self._weight_sizes, self._default_workspace)
+        prior_placement = Placement(self._groups, weight_bytes)
+        groups = "; ".join(self.placement.describe_groups(prior_placement))
+        return ". ".join(filter(None, [groups, self._store.describe()]))
 
     def swap_in(self, group_names: Sequence[str]) -> bool:
         """Bring these groups to the device as far as they fit. Returns whether none of them is streamed."""

@@ -35,7 +35,7 @@ class WeightOffloader:
         self._layers = [layer for group in groups for layer in group.layers]
         self._swapped_layers: dict[str, list[Layer]] = {}  # by the group's name
         self._slots: dict[Layer, slice] = {}  # each offloaded layer's bytes in the shared buffer
-        self._next_streamed: dict[Layer, Layer | None] = {}  # the layer to prefetch when each one starts
+        self._prefetches: dict[Layer, list[Layer]] = {}  # the layers to fetch when each one starts
         self._shared_buffer = torch.empty(0)
         # The layers now in the shared buffer, each with how to wait for it if it is still on its way.
         self._uploaded: dict[Layer, Wait | None] = {}
@@ -102,11 +102,20 @@ class WeightOffloader:
             self._slots[layer] = slice(start, start + layer.nbytes)
 
         # In a repeated group, the last layers prefetch for the next pass.
-        next_streamed = streamed[0] if streamed and group.repeated else None
-        for layer in reversed(group.layers):
-            self._next_streamed[layer] = next_streamed
+        upcoming = streamed * 2 if group.repeated else list(streamed)
+        for layer in group.layers:
             if layer in streamed:
-                next_streamed = layer
+                upcoming.pop(0)
+            self._prefetches[layer] = self._fitting_beside(layer, upcoming)
+
+    def _fitting_beside(self, layer: Layer, upcoming: Sequence[Layer]) -> list[Layer]:
+        """The first of `upcoming`, for as long as they find a free slot while `layer` runs."""
+        fitting: list[Layer] = []
+        for candidate in upcoming:
+            if any(self._overlap(candidate, other) for other in [layer, *fitting]):
+                break
+            fitting.append(candidate)
+        return fitting
 
     def _overlap(self, first: Layer, second: Layer) -> bool:
         if first not in self._slots or second not in self._slots:
@@ -125,9 +134,8 @@ class WeightOffloader:
         if layer in self._slots:
             self._start_upload(layer)
             self._wait_for(layer)
-        next_streamed = self._next_streamed[layer]
-        if next_streamed is not None and not self._overlap(layer, next_streamed):
-            self._start_upload(next_streamed)
+        for upcoming in self._prefetches[layer]:
+            self._start_upload(upcoming)
 
     def _start_upload(self, layer: Layer) -> None:
         if layer in self._uploaded:

@@ -23,6 +23,23 @@ class WeightSizes(NamedTuple):
     resident: int  # to move nothing
 
 
+def _offload_order(layers: Sequence[Layer]) -> list[Layer]:
+    """The order in which layers leave the device: each next one halves the longest run of those that stay.
+
+    Streamed layers are thus spread out, with compute to arrive behind. And with one order for all placements,
+    a change moves only the difference, so the host never has to hold the layers of two placements.
+    """
+    order = list(layers[-1:])
+    runs = [layers]  # each ends with a layer that is in `order`
+    while len(order) < len(layers):
+        longest = max(runs, key=len)
+        middle = len(longest) // 2
+        order.append(longest[middle - 1])
+        runs.remove(longest)
+        runs += [longest[:middle], longest[middle:]]
+    return order
+
+
 class Placement:
     """Fits `groups` into `max_bytes`, or else into the fewest that run. Earlier groups come first."""
 
@@ -82,15 +99,12 @@ class Placement:
         return len(group.layers) - self.num_resident[group] - self.num_swapped[group]
 
     def streamed_layers(self, group: OffloadGroup) -> list[Layer]:
-        """They are spread evenly, so that each has several layers' compute to arrive behind."""
-        count = self.num_streamed(group)
-        run_ends = [(run + 1) * len(group.layers) // count for run in range(count)]
-        return [group.layers[end - 1] for end in run_ends]
+        streamed = _offload_order(group.layers)[: self.num_streamed(group)]
+        return sorted(streamed, key=group.layers.index)
 
     def swapped_layers(self, group: OffloadGroup) -> list[Layer]:
-        streamed = self.streamed_layers(group)
-        others = [layer for layer in group.layers if layer not in streamed]
-        return others[self.num_resident[group] :]
+        others = _offload_order(group.layers)[self.num_streamed(group) :]
+        return sorted(others[: self.num_swapped[group]], key=group.layers.index)
 
     def offloaded_layers(self, group: OffloadGroup) -> list[Layer]:
         return self.swapped_layers(group) + self.streamed_layers(group)
@@ -116,12 +130,8 @@ class Placement:
     def device_bytes(self) -> int:
         return self.shared_bytes + sum(group.bytes_of(self.num_resident[group]) for group in self.groups)
 
-    def describe(self) -> str:
-        """Say where the weights are, for the user. It is empty if all of them are resident."""
-        return "; ".join(self.describe_groups(prior_placement=self))
-
     def describe_groups(self, prior_placement: "Placement") -> list[str]:
-        """The groups of GLM-Image's prior are described as they are in `prior_placement`."""
+        """Say where each group is, unless all are resident. GLM-Image's prior is as in `prior_placement`."""
         if not self.shared_bytes:
             return []
         return [

@@ -29,6 +29,14 @@ def must_defer(weight_bytes: int, sizes: WeightSizes, workspace: Workspace) -> b
     return workspace.deferrable > 0 and weight_bytes < sizes.unstreamed
 
 
+def prior_weight_bytes(total_bytes: int, sizes: WeightSizes, workspace: Workspace) -> int:
+    """What the weights get at the start of a request, while GLM-Image samples its tokens."""
+    weight_bytes = split_memory(total_bytes, sizes, workspace).weight_bytes
+    if must_defer(weight_bytes, sizes, workspace):
+        return split_memory(total_bytes, sizes, workspace.for_prior).weight_bytes
+    return weight_bytes
+
+
 def split_memory(total_bytes: int, sizes: WeightSizes, workspace: Workspace) -> Split:
     """Divide what is left of `total_bytes` beside all that the request holds throughout."""
     divisible_bytes = total_bytes - workspace.held

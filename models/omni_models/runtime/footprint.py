@@ -15,7 +15,7 @@ from omni_models.memory.host_plan import HostPlan, plan_host
 from omni_models.memory.offload_group import OffloadGroup
 from omni_models.memory.origins import find_origins
 from omni_models.memory.placement import Placement
-from omni_models.memory.split import must_defer, split_memory, unstreamed_bytes
+from omni_models.memory.split import prior_weight_bytes, split_memory, unstreamed_bytes
 from omni_models.memory.workspace import Workspace
 
 from .loader import scratch_bytes, weight_bytes
@@ -69,10 +69,7 @@ def predict_footprint(
     fixed_bytes = weight_bytes(components) - sizes.resident
     split = split_memory(free_bytes - fixed_bytes, sizes, workspace)
     placement = Placement(groups, split.weight_bytes)
-    prior_placement = placement
-    if must_defer(split.weight_bytes, sizes, workspace):
-        prior_split = split_memory(free_bytes - fixed_bytes, sizes, workspace.for_prior)
-        prior_placement = Placement(groups, prior_split.weight_bytes)
+    prior_placement = Placement(groups, prior_weight_bytes(free_bytes - fixed_bytes, sizes, workspace))
     planned_workspace = workspace._replace(feature_maps=split.feature_map_bytes)
     has_graph = split.captures_steps and not placement.streams_steps
     # A prior that runs before the denoiser gets its room may use all of it.
