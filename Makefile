@@ -138,12 +138,6 @@ bench-quick: $(VENV)/.bench
 	$(call quick,bagel,$(BAGEL)) || status=1; \
 	exit $$status
 
-# omni_kernels on diffusers' FLUX.1 transformer, beside eager bfloat16 and torchao.
-.PHONY: bench-flux
-
-bench-flux: $(VENV)/.bench
-	$(BENCH) flux --mode fp8 --mode int8 --mode int4 --json bench-flux.json
-
 # Everything in docs/benchmarks.md, and its groups. Each `measure-` target below writes its own files in
 # $(RESULTS), and make runs it once, however many tables ask for it.
 .PHONY: bench bench-models bench-kernels bench-serve bench-checks figures options
@@ -154,7 +148,7 @@ bench: bench-models bench-kernels bench-serve bench-profiles bench-checks
 bench-models: bench-headline bench-whole-requests bench-new-shapes bench-steps bench-bagel-passes
 bench-models: bench-tokens bench-modes bench-streamed bench-adapters
 bench-models: bench-small-cards bench-batching bench-qwen21 bench-controlnet
-bench-kernels: bench-ops bench-attention
+bench-kernels: bench-ops bench-attention bench-flux
 bench-serve: bench-serving
 bench-checks: bench-quality bench-rounding bench-projection bench-loading bench-starting
 
@@ -163,7 +157,7 @@ SMALL_CARDS := $(addprefix measure-small-,gguf convrot int4 host-gguf host-int4 
 # One target for each table of docs/figures/tables.py.
 .PHONY: bench-headline bench-whole-requests bench-new-shapes bench-steps bench-bagel-passes bench-tokens
 .PHONY: bench-modes bench-streamed bench-adapters bench-quality bench-ops bench-attention bench-serving
-.PHONY: bench-rounding bench-loading bench-projection bench-profiles
+.PHONY: bench-rounding bench-loading bench-projection bench-profiles bench-flux
 .PHONY: bench-small-cards bench-batching bench-starting bench-qwen21 bench-controlnet
 
 bench-headline: measure-qwen measure-glm measure-bagel
@@ -183,6 +177,7 @@ bench-starting: measure-start-dummy measure-start-folder
 bench-quality: measure-quality measure-perplexity
 bench-ops: measure-kernels
 bench-attention: measure-kernels
+bench-flux: measure-flux
 bench-serving: measure-serve-qwen measure-serve-glm
 bench-rounding: measure-parity
 bench-loading: measure-load
@@ -190,7 +185,7 @@ bench-projection: measure-projection
 bench-profiles: measure-profiles
 
 MEASURE := $(addprefix measure-,qwen qwen-10 qwen-edit qwen21 controlnet glm glm-edit bagel bagel-512 bagel-edit)
-MEASURE += $(addprefix measure-,kernels quality parity load projection profiles)
+MEASURE += $(addprefix measure-,kernels flux quality parity load projection profiles)
 MEASURE += $(addprefix measure-,batching start-dummy start-folder perplexity)
 MEASURE += $(SMALL_CARDS)
 MEASURE_SERVER := measure-serve-qwen measure-serve-glm
@@ -271,6 +266,9 @@ measure-start-folder: | $(QWEN_FOLDER)
 measure-kernels:
 	$(BENCH) kernels $(QWEN) $(SIZES) $(OTHER_MODELS) --json $(RESULTS)/kernels.json
 	$(BENCH) roofline $(RESULTS)/kernels.json $(RESULTS)/roofline.webp
+
+measure-flux:
+	$(BENCH) flux --mode fp8 --mode int8 --mode int4 --json $(RESULTS)/flux.json
 
 measure-quality:
 	$(BENCH) quality --json $(RESULTS)/quality.json

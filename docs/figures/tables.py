@@ -285,6 +285,18 @@ def small_cards() -> Iterator[Cells]:
 
 
 @table
+def flux() -> Iterator[Cells]:
+    for row in read_rows("flux", "A call of diffusers' FLUX.1"):
+        yield {
+            "FLUX.1": re.sub(r"^(fp8|int8|int4)", r'`"\1"`', row["transformer"]),
+            "A call, ms": number(row.get("step_ms")),
+            "Speed-up": number(row.get("vs_eager"), 2, "x"),
+            "Error": percent_label(row.get("error")),
+            "Note": row.get("note", ""),
+        }
+
+
+@table
 def batching() -> Iterator[Cells]:
     for row in read_rows("batching", "8 unguided"):
         yield {

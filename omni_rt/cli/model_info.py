@@ -3,11 +3,9 @@
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from omni_models.checkpoint.hub_header import HeaderCopies
+from omni_models.checkpoint.hub_header import header_copies
 from omni_models.memory.weight_cache import cache_folder, room_for_cache
 from omni_models.runtime.footprint import Footprint
 from omni_rt.engine.footprints import Hardware, footprint_of, footprints_by_mode, measure_hardware
@@ -50,10 +48,10 @@ def describe_model(model: str, options: Mapping[str, Any]) -> str:
 def _plan_from_headers(model: str, options: Mapping[str, Any]) -> tuple[Plan, int]:
     """Return a plan that can be sized but not loaded, and the bytes that loading would download."""
     files = weight_files(check_engine_options(options))
-    with TemporaryDirectory() as folder:
-        copies = HeaderCopies(Path(folder))
+    with header_copies() as copies:
         stand_ins = {component: copies.stand_in_for(name, component) for component, name in files.items()}
         plan = Plan.make(model, {**options, **stand_ins})
+        plan.model.check_files()
     paths = [path for file in plan.model.checkpoint.overrides.values() for path in file.paths]
     download_bytes = plan.model.download_bytes() + sum(copies.download_bytes.get(path, 0) for path in paths)
     return replace(plan, options=plan.options | files), download_bytes
@@ -75,13 +73,14 @@ def _obstacle(plan: Plan, footprint: Footprint, free_bytes: int) -> str | None:
 
 
 def _describe_mode(plan: Plan, mode: str | None, footprint: Footprint, free_bytes: int) -> Iterator[str]:
-    label = mode or str(plan.dtype).removeprefix("torch.")
+    is_quantized_file = not plan.model.is_quantized_by("int4")
+    label = "as the files are" if is_quantized_file else mode or str(plan.dtype).removeprefix("torch.")
     obstacle = _obstacle(plan, footprint, free_bytes)
     if obstacle is not None:
         yield f"  {label}: does not fit; {obstacle}"
         return
     placement = footprint.placement
-    host_bytes = footprint.host.pinned_bytes + PROCESS_BYTES
+    host_bytes = footprint.peak_pinned_bytes + PROCESS_BYTES
     needs = f"{_gib(footprint.device_bytes)} on the device, {_gib(host_bytes)} on the host"
     yield f"  {label}: {needs}{'; streams weights at every step' if placement.streams_steps else ''}"
     for group in placement.describe_groups(footprint.prior_placement):

@@ -56,9 +56,10 @@ def footprint_of(plan: Plan, quantization: str | None, hardware: Hardware) -> Fo
 
 
 def footprints_by_mode(plan: Plan, hardware: Hardware) -> dict[str | None, Footprint]:
-    """For each `quantization` that suits the device, from the most exact to the smallest."""
-    modes = [None, *(mode for mode in MODES if hardware.platform.has_fp8 or not mode.startswith("fp8"))]
-    footprints = {mode: footprint_of(plan, mode, hardware) for mode in modes}
+    """For each `quantization` that suits the device and the files, from the most exact to the smallest."""
+    modes = [mode for mode in MODES if hardware.platform.has_fp8 or not mode.startswith("fp8")]
+    modes = [mode for mode in modes if plan.model.is_quantized_by(mode)]
+    footprints = {mode: footprint_of(plan, mode, hardware) for mode in [None, *modes]}
     return dict(sorted(footprints.items(), key=lambda item: -item[1].weight_bytes))
 
 

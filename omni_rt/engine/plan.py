@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from omni_platforms import PLATFORMS, choose_devices, platform_of
 
 from .launch import PARALLEL_SIZES, StartupBarrier, is_torchrun_rank, launched_ranks
 from .options import DEFAULT_MAX_QUEUED_REQUESTS, check_engine_options, dummy_controlnet, weight_files
+from .user_warnings import warn_caller
 
 DEFAULT_MAX_NUM_SEQS = 8
 GIB = 2**30
@@ -64,6 +66,9 @@ class Plan:
             _check_cpu_fallback(family)
         if warning := platform.setup_warning():
             warnings.warn(warning, stacklevel=1)
+        quantization = options.get("quantization")
+        if quantization is not None and not family.is_quantized_by(quantization):
+            warn_caller(f"quantization={quantization!r} changes nothing: the file is quantized already")
 
         dtype = getattr(torch, options["dtype"]) if "dtype" in options else platform.default_dtype
         return cls(model=family, parallel=parallel, devices=devices, dtype=dtype, options=options)
@@ -112,6 +117,14 @@ class Plan:
     def quantization(self) -> str | None:
         return self.options.get("quantization")
 
+    @cached_property
+    def smaller_quantization(self) -> str | None:
+        """The mode to advise when memory is short, if any would help."""
+        if self.quantization == "int4":
+            return None
+        mode = "fp8" if self.quantization is None else "int4"
+        return mode if self.model.is_quantized_by(mode) else None
+
     @property
     def memory_limit_bytes(self) -> int | None:
         limit_gib = self.options.get("memory_limit_gib")
@@ -134,7 +147,7 @@ class Plan:
         if not platform_of(self.devices[0]).has_own_memory:  # Otherwise weights can wait in files.
             bytes_per_rank = self.model.weight_bytes_per_rank(self.parallel, self.dtype, self.quantization)
             needed_bytes = bytes_per_rank * len(self.devices)
-            advice = advise(self.quantization, "use a machine with more memory")
+            advice = advise(self.smaller_quantization, "use a machine with more memory")
             require_memory(self.model.name, needed_bytes, host.total_memory(), "this machine", advice)
         self.model.check_weights()
 

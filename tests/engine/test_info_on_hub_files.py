@@ -25,7 +25,7 @@ def test_info_fetches_no_file_whole(tiny_editors, tmp_path, monkeypatch):
         write_mmproj(folder / name, encoder, ["BF16"])
     names = {"transformer": "int8.safetensors", "text_encoder": "encoder.gguf"}
     monkeypatch.setattr(model_info, "_gib", str)
-    monkeypatch.setattr("omni_models.checkpoint.hub_header.HEADER_BYTES", 30_000)
+    monkeypatch.setattr("omni_models.checkpoint.hub_header.GGUF_HEADER_BYTES", 30_000)
 
     def describe(prefix):
         files = {component: f"{prefix}/{name}" for component, name in names.items()}

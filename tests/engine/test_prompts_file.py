@@ -46,8 +46,8 @@ def draw(run, tiny):
     return draw
 
 
-def contents(folder="out"):
-    return {path: path.read_bytes() for path in Path(folder).iterdir()}
+def contents():
+    return {path: path.read_bytes() for path in Path("out").iterdir()}
 
 
 def test_each_image_is_that_of_its_lone_request(draw, engine):

@@ -4,8 +4,10 @@ import pytest
 import torch
 from diffusers import QwenImagePipeline, QwenImageTransformer2DModel
 from diffusers.hooks import FirstBlockCacheConfig
+from torch._dynamo.testing import CompileCounter
 
 from omni_kernels import patch_diffusers, quantize_module, unpatch_diffusers
+from omni_rt.cli.selftest import relative_error
 from pictures import assert_same_image
 from tiny_checkpoint import enliven
 
@@ -113,6 +115,36 @@ def test_patched_blocks_compile_whole():
     torch.compiler.reset()
     model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
     assert_same(predict(model, [(1, 0, 1)]), expected)
+
+
+@pytest.mark.long
+def test_new_lengths_compile_the_blocks_only_once_more():
+    model = tiny_transformer()
+    patch_diffusers(model)
+    counter = CompileCounter()
+    torch.compiler.reset()
+    model.compile_repeated_blocks(fullgraph=True, backend=counter)
+    for length in range(4, 8):
+        predict(model, mask=[(1,) * length], grids=[(1, 3, length)])
+    assert counter.frame_count == 2
+
+
+def test_a_float32_model_runs_under_autocast():
+    model = tiny_transformer()
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = predict(model)
+        patch_diffusers(model)
+        assert relative_error(predict(model), expected) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "norm"), [("img_norm2", torch.nn.RMSNorm), ("attn.norm_q", torch.nn.LayerNorm)]
+)
+def test_a_norm_of_another_kind_is_refused(name, norm):
+    model = tiny_transformer()
+    model.transformer_blocks[1].set_submodule(name, norm(16))
+    with pytest.raises(ValueError, match=f"would bypass a {norm.__name__}"):
+        patch_diffusers(model)
 
 
 def test_what_it_would_bypass_is_refused():

@@ -238,10 +238,15 @@ def test_flux_can_be_offloaded_by_block_after_patching(device):
     assert_same(predict_flux(model), predict_flux(stock.to(device)))
 
 
-def test_flux_under_autocast():
-    stock = flux()
-    with torch.autocast("cpu", torch.bfloat16):
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_flux_under_autocast_attends_in_its_dtype(device, monkeypatch):
+    flux_patch = import_module("omni_kernels.diffusers_patch.flux")
+    attention = mock.Mock(wraps=flux_patch.attention)
+    monkeypatch.setattr(flux_patch, "attention", attention)
+    stock = flux().to(device)
+    with torch.autocast(device, torch.bfloat16):
         assert relative_error(predict_flux(patched(stock)), predict_flux(stock)) < 0.02
+    assert {call.args[0].dtype for call in attention.call_args_list} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_the_example_runs_each_stage(monkeypatch):
 @pytest.mark.long
 def test_the_benchmark_compares_the_same_weights(tmp_path):
     bench("--tiny", "--no-compiled", "--mode", "int8", "--seconds", "0", "--json", tmp_path / "flux.json")
-    ((exact, *ours, peer),) = json.loads((tmp_path / "flux.json").read_text())["tables"].values()
+    ((exact, peer, *ours),) = json.loads((tmp_path / "flux.json").read_text())["tables"].values()
     assert (exact["transformer"], peer["transformer"]) == ("bfloat16", "torchao fp8")
     assert [row["transformer"] for row in ours] == ["int8", "int8, our attention", "int8, patched"]
     for row in ours:

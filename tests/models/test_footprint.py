@@ -9,14 +9,16 @@ import torch
 from typer.testing import CliRunner
 
 import omni_rt
+from gguf_files import write_gguf
 from internals import budget_of, host_plan_of
-from omni_models.families.registry import open_model
+from omni_models.families.registry import DEMO_FOLDER, open_model
 from omni_models.runtime.context import RuntimeContext
 from omni_models.runtime.parallel import ParallelConfig
 from omni_platforms.cpu import Cpu
 from omni_rt.cli.commands import app
-from omni_rt.engine.footprints import footprint_of, measure_hardware
+from omni_rt.engine.footprints import Hardware, footprint_of, measure_hardware
 from omni_rt.engine.plan import GIB, Plan
+from weight_files import stored_weights
 
 RESULTS = Path(__file__).parents[2] / "docs/results"
 DUMMY_QWEN = ["Qwen/Qwen-Image", "--load-format", "dummy", "--device", "cpu", "--dtype", "bfloat16"]
@@ -82,6 +84,29 @@ def test_it_ends_with_a_command_for_the_most_exact_mode_that_does_not_stream(lim
     assert command[:3] == ["run:", "omni-rt", "generate"]
     assert float(flags["--memory-limit-gib"]) == limit_gib
     assert flags.get("--quantization") == best_mode
+
+
+def test_the_hosts_need_covers_glm_images_prior(card, monkeypatch, tmp_path):
+    plan = Plan.make("zai-org/GLM-Image", {"load_format": "dummy", "device": "cpu", "dtype": "bfloat16"})
+    monkeypatch.setattr(plan.model.checkpoint, "folder", tmp_path)  # so that weights may wait in its files
+    footprint = footprint_of(plan, "int4", Hardware(card, device_bytes=7 * GIB, pinned_bytes=10.5 * GIB))
+    prior = footprint.prior_placement
+    offloaded_bytes = sum(layer.nbytes for group in prior.groups for layer in prior.offloaded_layers(group))
+    assert footprint.peak_pinned_bytes == offloaded_bytes > footprint.host.pinned_bytes
+
+
+def test_no_mode_is_advised_for_a_quantized_file_and_asking_for_one_is_warned_of(card, tmp_path):
+    file = str(tmp_path / "denoiser.gguf")
+    write_gguf(file, stored_weights(DEMO_FOLDER, "transformer"), "qwen_image", ["Q8_0"])
+    lines = info("demo", "--device", "cpu", "--transformer", file).splitlines()
+    (mode,) = [line for line in lines if "on the host" in line]
+    assert mode.startswith("  as the files are: ")
+    assert lines[-1].startswith("run: ")
+    assert "--quantization" not in lines[-1]
+    with pytest.raises(omni_rt.EngineError, match=r"; raise memory_limit_gib$"):
+        omni_rt.Engine("demo", device="cpu", transformer=file, memory_limit_gib=1e-5)
+    with pytest.warns(UserWarning, match="quantization='int4' changes nothing"):
+        Plan.make("demo", {"transformer": file, "quantization": "int4"})
 
 
 def test_it_says_what_does_not_fit(card, monkeypatch):

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import omni_rt
-from internals import host_plan_of, record_calls, tp_rank_context
+from internals import budget_of, host_plan_of, record_calls, tp_rank_context
 from marks import GPU
 from offloading import forced_weight_budget, limit_pinning
 from omni_models.families.registry import open_model
@@ -93,6 +93,26 @@ def test_moving_between_the_device_pinned_memory_and_files_changes_no_bit(
     assert [bool(plan.in_files) for plan in plans] == [True, False, True, False]
     assert all(plan.pinned_bytes <= pinnable_bytes for plan in plans)
     assert plans[0].pinned
+
+
+def test_weights_that_return_to_the_device_are_unpinned_before_others_are_pinned(tiny, monkeypatch):
+    with forced_weight_budget(), omni_rt.Engine(tiny, device="cpu") as engine:
+        pinnable_bytes = sum(layer.nbytes for layer in host_plan_of(engine).in_files) // 2
+    limit_pinning(monkeypatch, pinnable_bytes)
+    pinned_bytes = []
+    pin = HostStore._pin
+
+    def pin_and_count(store, layer):
+        pin(store, layer)
+        pinned_bytes.append(sum(each.nbytes for each in list(store._pinned)))
+
+    monkeypatch.setattr(HostStore, "_pin", pin_and_count)
+    with forced_weight_budget() as weight_budget, omni_rt.Engine(tiny, device="cpu") as engine:
+        for fraction in (0.2, 0, 0.5, 0, 0.8):
+            weight_budget.fraction = fraction
+            picture_of(engine)
+            assert set(budget_of(engine)._store._pinned) == set(host_plan_of(engine).pinned)
+    assert 0 < max(pinned_bytes) <= pinnable_bytes
 
 
 def test_weights_that_run_as_they_are_stored_are_neither_loaded_nor_cached(tiny, cache, monkeypatch):

@@ -169,10 +169,8 @@ def run(json_path: Path, *, modes: Sequence[str], tiny: bool, compiled: bool, du
     comparison = Comparison(size, RuntimeContext(platform, DTYPE, backend), duration)
 
     title = f"A call of diffusers' FLUX.1 transformer {size.label}; our attention is {backend}"
-    try:
-        _measure_bfloat16(comparison, compiled)
-        for mode in modes:
-            _measure_ours(comparison, mode, compiled)
-        _measure_torchao(comparison, compiled)
-    finally:
-        report.add(title, comparison.rows)
+    _measure_bfloat16(comparison, compiled)
+    _measure_torchao(comparison, compiled)
+    for mode in modes:
+        _measure_ours(comparison, mode, compiled)
+        report.add(title, comparison.rows)  # A later mode's failure then loses nothing.

@@ -5,7 +5,7 @@ as much as a kernel launch. So they read `_modules` and `_parameters` directly.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -65,6 +65,13 @@ class FusedForward(ABC):
 def is_patched(module: nn.Module) -> bool:
     """Whether the module's `forward` is a replacement, with no wrapper around it."""
     return isinstance(getattr(module.forward, "__self__", None), FusedForward)
+
+
+def check_norms(norms: Sequence[nn.Module], stock_class: str) -> None:
+    """Another library's norm of the same kind, such as `FusedRMSNorm`, passes."""
+    for norm in norms:
+        if not type(norm).__name__.endswith(stock_class):
+            raise ValueError(f"the patch would bypass a {type(norm).__name__} in place of a {stock_class}")
 
 
 def check_nothing_is_bypassed(attn: Any, stock_processor: str, *uncalled: nn.Module) -> None:

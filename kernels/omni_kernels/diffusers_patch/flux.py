@@ -16,7 +16,7 @@ from omni_kernels.attention import Sequences, attention
 from omni_kernels.linear_gelu import linear_gelu
 from omni_kernels.modulated_norm import modulated_norm
 
-from .base import FusedForward, MetadataCache, check_nothing_is_bypassed, is_patched
+from .base import FusedForward, MetadataCache, check_norms, check_nothing_is_bypassed, is_patched
 from .linears import linear, linears, modulated_linears, plain_weight_and_bias
 from .streams import (
     IMAGE_QKV,
@@ -89,6 +89,7 @@ def _build_block_metadata(
 def _check_attention(attn: Any) -> None:
     norms = [module for name, module in attn._modules.items() if name.startswith("norm_")]
     check_nothing_is_bypassed(attn, "FluxAttnProcessor", *norms)
+    check_norms(norms, "RMSNorm")
     if attn.fused_projections:
         raise ValueError("the patch would bypass this model's fused projections")
 
@@ -113,12 +114,14 @@ class FluxAttention(FusedForward):
         text_len = 0 if encoder_hidden_states is None else encoder_hidden_states.shape[1]
         metadata = self.metadata(batch_size, text_len, *image_rotary_emb)
 
-        q, kv = empty_q_and_kv(attn, hidden_states, metadata.sequences.rows)
-        streams = [(IMAGE_QKV, hidden_states, metadata.image)]
+        image_qkv = linears(qkv_projections(attn, IMAGE_QKV), hidden_states.flatten(0, 1))
+        streams = [(IMAGE_QKV, image_qkv, metadata.image)]
         if encoder_hidden_states is not None:
-            streams.append((TEXT_QKV, encoder_hidden_states, metadata.text))
-        for names, x, (indices, cos_sin) in streams:
-            qkv = linears(qkv_projections(attn, names), x.flatten(0, 1))
+            text_qkv = linears(qkv_projections(attn, TEXT_QKV), encoder_hidden_states.flatten(0, 1))
+            streams.append((TEXT_QKV, text_qkv, metadata.text))
+        # Q, K and V keep the projections' dtype: under CUDA's autocast, the normed input is float32.
+        q, kv = empty_q_and_kv(attn, image_qkv[0], metadata.sequences.rows)
+        for names, qkv, (indices, cos_sin) in streams:
             write_qkv(attn, names, qkv, cos_sin, q_to=(q, indices), kv_to=(kv, indices))
 
         k, v = kv.unbind(1)

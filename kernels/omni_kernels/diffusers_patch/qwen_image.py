@@ -9,7 +9,7 @@ from torch import Tensor
 from omni_kernels._hooks import has_hooks
 from omni_kernels.attention import Sequences
 
-from .base import FusedForward, check_nothing_is_bypassed
+from .base import FusedForward, check_norms, check_nothing_is_bypassed
 from .linears import linear
 from .streams import Modulation, Stream, StreamMetadata, double_stream_block, offsets, saturated
 
@@ -60,9 +60,10 @@ def _build_metadata(
     cos_sin = torch.cat([torch.view_as_real(text_freqs), torch.view_as_real(image_freqs)])
     cos_sin = cos_sin.expand(batch_size, -1, -1, -1)
 
-    def stream_metadata(tokens: slice, stream_temb: Tensor) -> StreamMetadata:
+    # Under torch.compile, a `slice` object would turn the lengths into constants.
+    def stream_metadata(start: int, stop: int, stream_temb: Tensor) -> StreamMetadata:
         def stream_rows(x: Tensor) -> Tensor:
-            return x[:, tokens].flatten(0, 1).contiguous()
+            return x[:, start:stop].flatten(0, 1).contiguous()
 
         return StreamMetadata(
             q_indices=stream_rows(q_indices),
@@ -75,8 +76,8 @@ def _build_metadata(
 
     max_masked_keys = batch_size * text_len
     return BatchMetadata(
-        text=stream_metadata(slice(0, text_len), temb[:batch_size]),
-        image=stream_metadata(slice(text_len, seq_len), temb),
+        text=stream_metadata(0, text_len, temb[:batch_size]),
+        image=stream_metadata(text_len, seq_len, temb),
         queries=Sequences(offsets(q_indices[:, -1] + 1, num_rows), longest=seq_len, rows=num_rows),
         keys=Sequences(
             offsets(visible_so_far[:, -1], num_rows), longest=max(seq_len, max_masked_keys), rows=num_rows
@@ -99,6 +100,8 @@ class QwenImageBlock(FusedForward):
         qk_norms = [attn._modules[name] for name in QK_NORMS]
         block_norms = [block._modules[name] for name in BLOCK_NORMS]
         check_nothing_is_bypassed(attn, "QwenDoubleStreamAttnProcessor2_0", attn, *qk_norms, *block_norms)
+        check_norms(qk_norms, "RMSNorm")
+        check_norms(block_norms, "LayerNorm")
 
     def forward(
         self,

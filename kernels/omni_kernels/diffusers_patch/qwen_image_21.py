@@ -12,7 +12,7 @@ from omni_kernels.attention import Sequences, attention
 from omni_kernels.attention.drop_in import scaled_dot_product_attention
 from omni_kernels.modulated_norm import modulated_norm
 
-from .base import FusedForward, check_nothing_is_bypassed
+from .base import FusedForward, check_norms, check_nothing_is_bypassed
 from .linears import linear, modulated_linears
 from .streams import IMAGE_QKV, offsets, qkv_projections, saturated, write_qkv
 
@@ -138,8 +138,11 @@ class QwenImage21Block(FusedForward):
     def check(self) -> None:
         modules = self.module._modules
         attn = modules["attn"]
-        norms = (modules["img_norm1"], modules["img_norm2"], attn._modules["norm_q"], attn._modules["norm_k"])
-        check_nothing_is_bypassed(attn, "QwenImage21AttnProcessor", attn, *norms)
+        qk_norms = [attn._modules["norm_q"], attn._modules["norm_k"]]
+        block_norms = [modules["img_norm1"], modules["img_norm2"]]
+        check_nothing_is_bypassed(attn, "QwenImage21AttnProcessor", attn, *qk_norms, *block_norms)
+        check_norms(qk_norms, "RMSNorm")
+        check_norms(block_norms, "LayerNorm")
 
     def forward(
         self,

@@ -24,7 +24,8 @@ from .linears import linear, modulated_linears, plain_weight_and_bias
 def offsets(sequence_ends: Tensor, num_rows: int) -> Tensor:
     """Return `[0, *sequence_ends, num_rows]`. The added last sequence holds any rows that are left over."""
     starts = F.pad(sequence_ends, (1, 0))
-    return F.pad(starts, (0, 1), value=num_rows).int()
+    end = starts.new_full((1,), num_rows)  # Under torch.compile, a value to pad with would be a constant.
+    return torch.cat([starts, end]).int()
 
 
 class QkvModules(NamedTuple):
@@ -155,7 +156,8 @@ def _modulated_mlp(
         return residual, out
 
     residual, normed = modulated_norm(*norm_inputs, choices, eps=eps)
-    up_weight_and_bias = plain_weight_and_bias(up_proj) if is_stock else None
+    can_fuse = is_stock and not torch.is_autocast_enabled(x.device.type)  # Autocast cannot see into our op.
+    up_weight_and_bias = plain_weight_and_bias(up_proj) if can_fuse else None
     if up_weight_and_bias is None:
         return residual, mlp(normed)
     return residual, linear(down_proj, linear_gelu(normed, *up_weight_and_bias))

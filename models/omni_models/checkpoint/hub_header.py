@@ -1,8 +1,11 @@
-"""Copies of files on the hub that hold only their headers, for sizing a model without downloading it."""
+"""Copies of files on the hub that hold only their headers, for sizing or refusing them before a download."""
 
 import json
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 
 from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
@@ -13,12 +16,11 @@ from omni_models.request.hub_name import HubFile, as_hub_file
 from .comfy_quant import MARKER_SUFFIX
 from .hub import TIMEOUT
 from .hub_file import explaining_errors
-from .open_file import is_gguf
+from .open_file import GGUF_MAGIC, is_gguf
 from .stored_matrix import HEADER_LENGTH_BYTES
 
-# GGUF does not say how long its header is. A text encoder's has the vocabulary, and any other is short.
-ENCODER_HEADER_BYTES = 2**24
-HEADER_BYTES = 2**21
+GGUF_HEADER_BYTES = 2**24  # GGUF does not say how long its header is. This holds a vocabulary.
+MAX_SAFETENSORS_HEADER_BYTES = 10**8  # safetensors refuses a longer one
 
 
 class HeaderCopies:
@@ -35,32 +37,45 @@ class HeaderCopies:
             return name
         try:
             with explaining_errors(repr(name), hub_file):
-                if component != "text_encoder":
-                    return str(self._copy(hub_file, HEADER_BYTES))
-                path = self._copy(hub_file, ENCODER_HEADER_BYTES)
-                if is_gguf(path):
+                path = self._copy(hub_file)
+                if component == "text_encoder" and is_gguf(path):
                     for mmproj in _mmproj_files_beside(hub_file):
-                        self._copy(mmproj, HEADER_BYTES)
+                        self._copy(mmproj)
                 return str(path)
         except CheckpointError:
             if _is_cached(hub_file):
                 return name
             raise
 
-    def _copy(self, hub_file: HubFile, header_bytes: int) -> Path:
+    def _copy(self, hub_file: HubFile) -> Path:
         url = hf_hub_url(*hub_file)
         size = get_hf_file_metadata(url).size or 0
         path = self._folder / hub_file.repo_id / hub_file.filename
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             file.truncate(size)
-            head = _fetch(url, range(min(header_bytes, size)))
+            head = _fetch_header(url, size)
             file.write(head)
             for span in _marker_spans(head):
                 file.seek(span.start)
                 file.write(_fetch(url, span))
         self.download_bytes[path] = 0 if _is_cached(hub_file) else size
         return path
+
+
+@contextmanager
+def header_copies() -> Iterator[HeaderCopies]:
+    """The copies last as long as the block. A `CheckpointError` about one names the file on the hub."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows cannot delete a mapped file.
+        try:
+            yield HeaderCopies(Path(folder))
+        except CheckpointError as error:
+            raise CheckpointError(str(error).replace(folder + os.sep, "")) from None
+
+
+def needs_download(name: str) -> bool:
+    hub_file = as_hub_file(name)
+    return hub_file is not None and not _is_cached(hub_file)
 
 
 def _is_cached(hub_file: HubFile) -> bool:
@@ -81,6 +96,18 @@ def _fetch(url: str, span: range) -> bytes:
     response = get_session().get(url, headers=headers, timeout=TIMEOUT)
     hf_raise_for_status(response)
     return response.content
+
+
+def _fetch_header(url: str, file_bytes: int) -> bytes:
+    start = _fetch(url, range(min(HEADER_LENGTH_BYTES, file_bytes)))
+    stated_bytes = int.from_bytes(start, "little")
+    if start.startswith(GGUF_MAGIC):
+        header_bytes = GGUF_HEADER_BYTES
+    elif stated_bytes <= MAX_SAFETENSORS_HEADER_BYTES:
+        header_bytes = HEADER_LENGTH_BYTES + stated_bytes
+    else:  # It is in neither format, and opening it will say so.
+        return start
+    return _fetch(url, range(min(header_bytes, file_bytes)))
 
 
 def _marker_spans(head: bytes) -> list[range]:

@@ -177,6 +177,14 @@ class ModelFamily(ABC):
         choose_formats(self.checkpoint, components, context)
         return weight_bytes(components)
 
+    def is_quantized_by(self, quantization: str) -> bool:
+        """Whether the mode changes any layer. A user's file may have quantized all of them already."""
+        if "transformer" not in self.checkpoint.overrides:
+            return True
+        one_rank = ParallelConfig()
+        plain_bytes = self.weight_bytes_per_rank(one_rank, torch.bfloat16)
+        return self.weight_bytes_per_rank(one_rank, torch.bfloat16, quantization) != plain_bytes
+
     def footprint(self, context: RuntimeContext, parallel: ParallelConfig, free_bytes: int) -> Footprint:
         """Predict the first rank's memory for a default request, without loading or downloading weights."""
         context = replace(context, groups=_without_peers(parallel))
@@ -203,6 +211,13 @@ class ModelFamily(ABC):
         latent_bytes = request.width * request.height  # Float32 latents take a byte for each pixel.
         num_latents = request.num_images_per_prompt + images_per_step(request) * MAX_LATENTS_PER_STEP
         return workspace._replace(persistent=workspace.persistent + num_latents * latent_bytes)
+
+    def check_files(self) -> None:
+        """Check the names and shapes in the user's single files. Nothing else is downloaded."""
+        _, components = self.build(RuntimeContext.for_cpu())
+        for component in components:
+            if component.name in self.checkpoint.overrides:
+                open_checked(self.checkpoint, component)
 
     def check_weights(self) -> None:
         """Download the weights if need be, and check their names and shapes without reading them."""

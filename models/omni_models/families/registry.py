@@ -1,6 +1,7 @@
 """From what a user calls a model to the family that runs it."""
 
 import os
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,7 +13,7 @@ from omni_models.checkpoint.open_file import open_weight_file
 from omni_models.checkpoint.overlay import OverlayCheckpoint
 from omni_models.checkpoint.quantized import refuse_quantized
 from omni_models.errors import CheckpointError, RequestError
-from omni_models.request.hub_name import WEIGHT_FILE_ENDINGS
+from omni_models.request.hub_name import WEIGHT_FILE_ENDINGS, as_hub_file
 from omni_models.request.validation import correct_typo
 
 from .bagel import published as bagel
@@ -52,8 +53,8 @@ def open_model(
 ) -> ModelFamily:
     """Read the small files of a hub id, a folder or "demo". None of its weights are downloaded or read.
 
-    `files` maps a component, such as "transformer", to a single file that replaces its weights. Such a file
-    is downloaded if it is on the hub, and its header is checked. A "controlnet" among them is added to the
+    `files` maps a component, such as "transformer", to a single file that replaces its weights. Its header
+    is checked, and then it is downloaded if it is on the hub. A "controlnet" among them is added to the
     model. With `dummy`, that may instead be a published one's hub id, as `dummy_controlnet`.
     """
     checkpoint = _find_checkpoint(name, revision, dummy)
@@ -61,6 +62,23 @@ def open_model(
         checkpoint = _with_dummy_controlnet(name, dummy_controlnet)
     if not files:
         return read_model(checkpoint)
+    if any(as_hub_file(file) for file in files.values()):
+        _check_before_download(checkpoint, files)
+    return _with_files(checkpoint, files)
+
+
+def _check_before_download(checkpoint: Checkpoint, files: Mapping[str, str]) -> None:
+    """Refuse a cut or foreign file on the hub from its header, as the whole may be 20 GB."""
+    from omni_models.checkpoint.hub_header import header_copies, needs_download  # It imports huggingface_hub.
+
+    if not any(map(needs_download, files.values())):
+        return
+    with header_copies() as copies, warnings.catch_warnings(action="ignore"):  # The true files will warn.
+        stand_ins = {component: copies.stand_in_for(file, component) for component, file in files.items()}
+        _with_files(checkpoint, stand_ins).check_files()
+
+
+def _with_files(checkpoint: Checkpoint, files: Mapping[str, str]) -> ModelFamily:
     family = _family_class(checkpoint, replaced=files)
     overrides = {component: open_weight_file(file, component) for component, file in files.items()}
     return family(OverlayCheckpoint(checkpoint, overrides))

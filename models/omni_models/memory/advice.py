@@ -3,12 +3,10 @@
 from omni_models.errors import EngineError
 
 
-def advise(quantization: str | None, *remedies: str) -> str:
-    """Join the `remedies` into the end of a sentence. A smaller format is added, if there is one."""
-    if quantization is None:
-        remedies = (*remedies, "use quantization='fp8'")
-    elif quantization != "int4":
-        remedies = (*remedies, "use quantization='int4'")
+def advise(smaller_quantization: str | None, *remedies: str) -> str:
+    """Join the `remedies` into the end of a sentence, with the smaller format if there is one."""
+    if smaller_quantization is not None:
+        remedies = (*remedies, f"use quantization={smaller_quantization!r}")
     return ", or ".join(remedies)
 
 

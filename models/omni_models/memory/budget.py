@@ -57,12 +57,12 @@ class Budget:
     _weight_sizes: WeightSizes
 
     def __init__(
-        self, limit: int | None = None, quantization: str | None = None, max_pinned_bytes: float = inf
+        self, limit: int | None = None, smaller_quantization: str | None = None, max_pinned_bytes: float = inf
     ) -> None:
-        """The first two are the user's options. `quantization` only decides what an error advises."""
+        """`limit` is the user's option. `smaller_quantization` is only what an error advises."""
         self.max_pinned_bytes = max_pinned_bytes  # this rank's share of the host's memory
         self.limit = limit
-        self._quantization = quantization
+        self.smaller_quantization = smaller_quantization
         self.placement: Placement | None = None
         self.spare_bytes = 0  # beside all the weights; negative if they do not fit
         self.max_workspace = 0  # the largest `Workspace.minimum` that can run, with all weights offloaded
@@ -200,7 +200,7 @@ class Budget:
             remedies.append("ask for a smaller picture")
         if self.limit is not None:
             remedies.append("raise memory_limit_gib")
-        raise EngineError(f"{shortage}; {advise(self._quantization, *remedies)}")
+        raise EngineError(f"{shortage}; {advise(self.smaller_quantization, *remedies)}")
 
     # Caches.
 

@@ -71,10 +71,16 @@ class HostStore:
             layer.point_at_nothing()
 
         plan = self._plan_for(placement)
+        leaving_device = [layer for layer in plan.pinned if not self.holds(layer)]
         with ThreadPoolExecutor(NUM_THREADS) as pool:
             list(pool.map(self._move_to_files, plan.in_files))  # first, as it may free pinned memory
-            list(pool.map(self._pin, plan.pinned))
+            list(pool.map(self._pin, leaving_device))
         self.plan = plan
+
+    def pin_from_files(self) -> None:
+        """Finish the plan of `take`. It counts on the memory of the layers that are given back in between."""
+        with ThreadPoolExecutor(NUM_THREADS) as pool:
+            list(pool.map(self._pin, [layer for layer in self.plan.pinned if layer in self._in_files]))
 
     def _move_to_files(self, layer: Layer) -> None:
         # Unpinning on a new thread would otherwise start a context on device 0.
@@ -85,8 +91,6 @@ class HostStore:
             self._pinned.pop(layer, None)
 
     def _pin(self, layer: Layer) -> None:
-        if layer in self._pinned:
-            return
         with self._platform.activated():
             buffer = self._platform.pinned(layer.nbytes)
         if layer in self._in_files:

@@ -70,10 +70,11 @@ class WeightOffloader:
         """Allocate the shared buffer, and bring back the layers that have become resident."""
         self._shared_buffer = self._device_buffer(placement.shared_bytes)
         for layer in self._layers:
-            if layer in self._slots:
-                layer.point_at(self._shared_buffer[self._slots[layer]])
-            elif self._store.holds(layer):
+            if layer not in self._slots and self._store.holds(layer):
                 self._store.give_back(layer, self._device_buffer(layer.nbytes))
+        self._store.pin_from_files()
+        for layer, slot in self._slots.items():
+            layer.point_at(self._shared_buffer[slot])
         if placement.shared_bytes and not self._has_hooks:
             self._add_hooks()
 

@@ -55,6 +55,8 @@ def as_list(value: Any) -> list[Any]:
 
 def _to_file_name(name: object) -> object:
     """`owner/repo/file` stays as it is. Only a string can name a file on the hub."""
+    if isinstance(name, str) and name.startswith(("https://", "http://")):
+        raise ValueError("it is a link; name a file on the hub as owner/repo/file, or download it first")
     is_on_hub = isinstance(name, str) and as_hub_file(name) is not None
     return name if is_on_hub else _to_absolute_path(name)
 

@@ -31,7 +31,7 @@ def load_within_budget(
 
     # This check comes before any download.
     min_device_bytes = fixed_bytes + offloadable.minimum
-    advice = advise(context.quantization, _device_remedy(min_device_bytes, context))
+    advice = advise(context.budget.smaller_quantization, _device_remedy(min_device_bytes, context))
     require_memory(checkpoint.name, min_device_bytes, free_bytes, context.device, advice)
 
     origins = find_origins(groups, components, [open_checked(checkpoint, each) for each in components])

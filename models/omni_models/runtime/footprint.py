@@ -28,6 +28,7 @@ class Footprint(NamedTuple):
     placement: Placement
     prior_placement: Placement  # while GLM-Image samples its tokens
     host: HostPlan
+    peak_pinned_bytes: int  # under either placement
     device_bytes: int  # the weights there, and the request's workspace
     min_device_bytes: int  # to run at all
     unstreamed_device_bytes: int  # to stream nothing at every step
@@ -77,11 +78,14 @@ def predict_footprint(
     workspace_bytes = planned_workspace.total if uses_all else planned_workspace.eager_total
     sources = [_source_without_download(checkpoint, component) for component in components]
     origins = find_origins(groups, components, sources)
+    host = plan_host(placement, origins, max_pinned_bytes)
+    prior_host = plan_host(prior_placement, origins, max_pinned_bytes)
     return Footprint(
         weight_bytes=weight_bytes(components),
         placement=placement,
         prior_placement=prior_placement,
-        host=plan_host(placement, origins, max_pinned_bytes),
+        host=host,
+        peak_pinned_bytes=max(host.pinned_bytes, prior_host.pinned_bytes),
         device_bytes=min(fixed_bytes + placement.device_bytes + workspace_bytes, free_bytes),
         min_device_bytes=fixed_bytes + sizes.minimum + workspace.minimum,
         unstreamed_device_bytes=fixed_bytes + unstreamed_bytes(sizes, workspace),

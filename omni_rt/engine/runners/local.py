@@ -66,7 +66,7 @@ class LocalRunner(Runner):
         share = share or measure_share(plan, self._device)
         # Other programs may have taken some of the share since it was measured.
         self._free_bytes = min(share.device_bytes, available_bytes(self._platform, plan.memory_limit_bytes))
-        self._budget = Budget(plan.memory_limit_bytes, plan.quantization, share.pinned_bytes)
+        self._budget = Budget(plan.memory_limit_bytes, plan.smaller_quantization, share.pinned_bytes)
         context = RuntimeContext(
             platform=self._platform,
             dtype=plan.dtype,
@@ -233,7 +233,7 @@ class LocalRunner(Runner):
             remedies = ["ask for a smaller picture or fewer sources", "close other programs on the device"]
             if limit_bytes is not None:
                 remedies.append("raise memory_limit_gib")
-            advice = advise(self._plan.quantization, *remedies)
+            advice = advise(self._plan.smaller_quantization, *remedies)
             raise EngineError(f"{self._platform.device} ran out of memory; {advice}") from error
         except Exception as error:
             error_type = DeviceLostError if self._is_device_lost() else EngineError
