@@ -7,10 +7,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ._launch import Function
 from ._leading_dims import FlattenRows, unflatten_outputs
+
+# Ops are defined on a `Library`, as in vLLM. `torch.library.custom_op` wraps each call in layers of Python
+# that cost the host more than the kernel's launch.
+_LIBRARY = torch.library.Library("omni_kernels", "FRAGMENT")
 
 
 def fake_no_output(*args: object, **kwargs: object) -> None:
@@ -43,25 +46,21 @@ def custom_op(
 
     def register(function: Function) -> Function:
         def op_impl(*args: object, **kwargs: object) -> object:
-            def unalias(output: Tensor) -> Tensor:
-                # A registered op must not return one of its inputs, and `fake_impl` promises dense strides.
-                if any(output is arg for arg in args):
-                    return output.clone(memory_format=torch.contiguous_format)
-                return output.contiguous()
-
             kwargs.update(forced_kwargs or {})
-            return tree_map_only(Tensor, unalias, function(*args, **kwargs))
+            return _as_new_tensors(function(*args, **kwargs), args)
 
-        name = f"omni_kernels::{function.__name__.lstrip('_')}"
-        schema = torch.library.infer_schema(function, mutates_args=mutates_args)
-        op = torch.library.custom_op(name, op_impl, mutates_args=mutates_args, schema=schema)
-        op.register_fake(fake_impl)
+        name = function.__name__.lstrip("_")
+        schema = torch.library.infer_schema(function, mutates_args=mutates_args, op_name=name)
+        _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.impl(name, op_impl, "CompositeExplicitAutograd")
+        op = getattr(torch.ops.omni_kernels, name).default
+        torch.library.register_fake(op, fake_impl, lib=_LIBRARY)
         parameter_names = tuple(inspect.signature(function).parameters)
 
         @wraps(function)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             if torch.is_grad_enabled() and _any_requires_grad(*args, *kwargs.values()):
-                raise ValueError(f"{name} has no gradient; call it under torch.no_grad()")
+                raise ValueError(f"omni_kernels::{name} has no gradient; call it under torch.no_grad()")
             if flatten_rows is not None:
                 x = args[0] if args else kwargs["x"]
                 if x.ndim != 2:
@@ -74,6 +73,17 @@ def custom_op(
         return cast(Function, dispatch)
 
     return register
+
+
+def _as_new_tensors(outputs: Any, args: Sequence[object]) -> Any:
+    """A registered op must not return one of its inputs, and its `fake_impl` promises dense strides."""
+    if outputs is None:
+        return None
+    if not isinstance(outputs, Tensor):
+        return type(outputs)(_as_new_tensors(output, args) for output in outputs)
+    if id(outputs) in map(id, args):
+        return outputs.clone(memory_format=torch.contiguous_format)
+    return outputs.contiguous()
 
 
 def _by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 Only Python and the command line come through here. The server and the playground never download one.
 """
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -22,4 +23,7 @@ def download_loras(model: "ModelFamily", options: Mapping[str, Any]) -> dict[str
         loras = [(str(resolve_lora(name)), scale) for name, scale in options["lora"]]
     except CheckpointError as error:
         raise RequestError(f"lora: {error}") from None
+    for path, _ in loras:
+        if not os.path.exists(path):  # noqa: PTH110 (Path.exists can raise)
+            raise RequestError(f"lora: {path} is missing; name one on the hub as owner/repo/file")
     return {**options, "lora": loras}

@@ -213,7 +213,7 @@ def test_pefts_other_ways_to_scale(tmp_path):
         ({"txt_norm.diff_b": (4,)}, "txt_norm.bias, which this model's denoiser does not have"),
         ({}, "holds no tensors"),
         (b"PK a pickle", "not safetensors"),
-        (None, "is missing"),
+        (None, "is missing; name one on the hub as owner/repo/file"),
     ],
 )
 def test_a_file_that_does_not_fit_is_refused_at_once(engine, tmp_path, content, message):
