@@ -49,8 +49,7 @@ def _plan_from_headers(model: str, options: Mapping[str, Any]) -> tuple[Plan, in
     """Return a plan that can be sized but not loaded, and the bytes that loading would download."""
     files = weight_files(check_engine_options(options))
     with header_copies() as copies:
-        stand_ins = {component: copies.stand_in_for(name, component) for component, name in files.items()}
-        plan = Plan.make(model, {**options, **stand_ins})
+        plan = Plan.make(model, {**options, **copies.stand_ins_for(files)})
         plan.model.check_files()
     paths = [path for file in plan.model.checkpoint.overrides.values() for path in file.paths]
     download_bytes = plan.model.download_bytes() + sum(copies.download_bytes.get(path, 0) for path in paths)
@@ -73,8 +72,9 @@ def _obstacle(plan: Plan, footprint: Footprint, free_bytes: int) -> str | None:
 
 
 def _describe_mode(plan: Plan, mode: str | None, footprint: Footprint, free_bytes: int) -> Iterator[str]:
-    is_quantized_file = not plan.model.is_quantized_by("int4")
-    label = "as the files are" if is_quantized_file else mode or str(plan.dtype).removeprefix("torch.")
+    label = mode or str(plan.dtype).removeprefix("torch.")
+    if not plan.model.effective_quantizations:
+        label = "as the files are"
     obstacle = _obstacle(plan, footprint, free_bytes)
     if obstacle is not None:
         yield f"  {label}: does not fit; {obstacle}"

@@ -7,7 +7,6 @@ import torch
 
 from omni_models.memory.budget import Budget, available_bytes
 from omni_models.memory.host_plan import pinnable_bytes
-from omni_models.quantization.registry import MODES
 from omni_models.runtime.context import RuntimeContext
 from omni_models.runtime.footprint import Footprint
 from omni_platforms import Platform, platform_of
@@ -57,8 +56,8 @@ def footprint_of(plan: Plan, quantization: str | None, hardware: Hardware) -> Fo
 
 def footprints_by_mode(plan: Plan, hardware: Hardware) -> dict[str | None, Footprint]:
     """For each `quantization` that suits the device and the files, from the most exact to the smallest."""
-    modes = [mode for mode in MODES if hardware.platform.has_fp8 or not mode.startswith("fp8")]
-    modes = [mode for mode in modes if plan.model.is_quantized_by(mode)]
+    has_fp8 = hardware.platform.has_fp8
+    modes = [mode for mode in plan.model.effective_quantizations if has_fp8 or not mode.startswith("fp8")]
     footprints = {mode: footprint_of(plan, mode, hardware) for mode in [None, *modes]}
     return dict(sorted(footprints.items(), key=lambda item: -item[1].weight_bytes))
 

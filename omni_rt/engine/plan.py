@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,7 +66,7 @@ class Plan:
         if warning := platform.setup_warning():
             warnings.warn(warning, stacklevel=1)
         quantization = options.get("quantization")
-        if quantization is not None and not family.is_quantized_by(quantization):
+        if quantization is not None and quantization not in family.effective_quantizations:
             warn_caller(f"quantization={quantization!r} changes nothing: the file is quantized already")
 
         dtype = getattr(torch, options["dtype"]) if "dtype" in options else platform.default_dtype
@@ -117,13 +116,13 @@ class Plan:
     def quantization(self) -> str | None:
         return self.options.get("quantization")
 
-    @cached_property
+    @property
     def smaller_quantization(self) -> str | None:
         """The mode to advise when memory is short, if any would help."""
         if self.quantization == "int4":
             return None
         mode = "fp8" if self.quantization is None else "int4"
-        return mode if self.model.is_quantized_by(mode) else None
+        return mode if mode in self.model.effective_quantizations else None
 
     @property
     def memory_limit_bytes(self) -> int | None:

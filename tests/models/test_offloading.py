@@ -195,7 +195,7 @@ def test_streamed_layers_are_spread_out(num_layers):
 @pytest.mark.fast
 @torch.no_grad()
 def test_a_new_placement_pins_only_the_layers_that_it_adds(cpu_as_gpu):
-    """The host holds both placements' layers during a move, which `omni-rt info` does not count on."""
+    """Midway through a move, the host holds the old placement's layers as well as the new one's."""
     group = OffloadGroup("blocks", "denoiser", [nn.Linear(128, 1) for _ in range(60)], repeated=True)
     store = HostStore(cpu_as_gpu, {}, "model")
     offloader = WeightOffloader([group], cpu_as_gpu, store)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -30,8 +30,11 @@ class HeaderCopies:
         self._folder = folder
         self.download_bytes: dict[Path, int] = {}  # what the true file would cost, by its copy
 
-    def stand_in_for(self, name: str, component: str) -> str:
-        """Return a copy's path if `name` is on the hub, or else `name`."""
+    def stand_ins_for(self, files: Mapping[str, str]) -> dict[str, str]:
+        """Return `files`, which are by component, with a copy's path in place of each name on the hub."""
+        return {component: self._stand_in_for(name, component) for component, name in files.items()}
+
+    def _stand_in_for(self, name: str, component: str) -> str:
         hub_file = as_hub_file(name)
         if hub_file is None:
             return name

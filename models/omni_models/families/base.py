@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import product
 from typing import Any, ClassVar, Protocol
 
@@ -16,6 +17,8 @@ from omni_models.errors import RequestError
 from omni_models.memory.budget import available_bytes
 from omni_models.memory.offload_group import OffloadGroup
 from omni_models.memory.workspace import Workspace
+from omni_models.quantization.registry import MODES
+from omni_models.quantization.unquantized import UnquantizedMethod
 from omni_models.request.alpha import with_images_in
 from omni_models.request.batching import images_per_step
 from omni_models.request.options import Request
@@ -25,7 +28,7 @@ from omni_models.request.resolving import acting_defaults, resolve_request
 from omni_models.runtime.budgeted_loader import load_within_budget
 from omni_models.runtime.context import RuntimeContext
 from omni_models.runtime.footprint import Footprint, predict_footprint
-from omni_models.runtime.loader import choose_formats, weight_bytes
+from omni_models.runtime.loader import choose_formats, linear_layers, weight_bytes
 from omni_models.runtime.parallel import ParallelConfig, ProcessGroups
 from omni_models.vae.latent_format import Size
 from omni_platforms.collectives import ProcessGroup
@@ -177,13 +180,17 @@ class ModelFamily(ABC):
         choose_formats(self.checkpoint, components, context)
         return weight_bytes(components)
 
-    def is_quantized_by(self, quantization: str) -> bool:
-        """Whether the mode changes any layer. A user's file may have quantized all of them already."""
+    @cached_property
+    def effective_quantizations(self) -> list[str]:
+        """The modes that would change some layer. A user's file may have quantized all layers already."""
         if "transformer" not in self.checkpoint.overrides:
-            return True
-        one_rank = ParallelConfig()
-        plain_bytes = self.weight_bytes_per_rank(one_rank, torch.bfloat16)
-        return self.weight_bytes_per_rank(one_rank, torch.bfloat16, quantization) != plain_bytes
+            return list(MODES)
+        context = RuntimeContext.for_cpu()
+        _, components = self.build(context)
+        choose_formats(self.checkpoint, components, context)
+        layers = linear_layers(components)
+        unquantized_roles = {layer.role for layer in layers if type(layer.method) is UnquantizedMethod}
+        return [name for name, mode in MODES.items() if unquantized_roles.intersection(mode.roles)]
 
     def footprint(self, context: RuntimeContext, parallel: ParallelConfig, free_bytes: int) -> Footprint:
         """Predict the first rank's memory for a default request, without loading or downloading weights."""

@@ -74,8 +74,7 @@ def _check_before_download(checkpoint: Checkpoint, files: Mapping[str, str]) -> 
     if not any(map(needs_download, files.values())):
         return
     with header_copies() as copies, warnings.catch_warnings(action="ignore"):  # The true files will warn.
-        stand_ins = {component: copies.stand_in_for(file, component) for component, file in files.items()}
-        _with_files(checkpoint, stand_ins).check_files()
+        _with_files(checkpoint, copies.stand_ins_for(files)).check_files()
 
 
 def _with_files(checkpoint: Checkpoint, files: Mapping[str, str]) -> ModelFamily:

@@ -26,8 +26,8 @@ class WeightSizes(NamedTuple):
 def _offload_order(layers: Sequence[Layer]) -> list[Layer]:
     """The order in which layers leave the device: each next one halves the longest run of those that stay.
 
-    Streamed layers are thus spread out, with compute to arrive behind. And with one order for all placements,
-    a change moves only the difference, so the host never has to hold the layers of two placements.
+    This spreads the streamed layers out, so that their copies overlap the other layers' compute. Since all
+    placements share the order, going from one to another moves only the layers in which they differ.
     """
     order = list(layers[-1:])
     runs = [layers]  # each ends with a layer that is in `order`
