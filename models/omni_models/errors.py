@@ -9,6 +9,10 @@ class CheckpointError(Exception):
     """The model's files are missing, unreachable, damaged, or not what they should be."""
 
 
+class MissingWeightsError(CheckpointError):
+    """The model's folder has no weight file for a component."""
+
+
 class EngineError(RuntimeError):
     """The engine could not finish a request, or can no longer take any."""
 

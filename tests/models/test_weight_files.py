@@ -72,6 +72,14 @@ def test_three_files_and_a_folder_without_weights_draw_as_diffusers(tiny, writte
         assert_draws_as_diffusers(engine, widened)
 
 
+@pytest.mark.parametrize(("component", "flag"), [("text_encoder", "--text-encoder"), ("vae", "--vae")])
+def test_a_folder_without_weights_names_the_missing_option(tiny, written, tmp_path, component, flag):
+    files, _ = written
+    others = {name: path for name, path in files.items() if name != component}
+    with pytest.raises(omni_rt.CheckpointError, match=rf"lacks weights.* as {component} \({flag}\)"):
+        omni_rt.Engine(copy_without_weights(tiny, tmp_path / "bare"), device="cpu", **others)
+
+
 @pytest.mark.long
 def test_three_files_edit_as_diffusers(tiny_editors, tmp_path):
     files, widened = write_files(tiny_editors["2511"], tmp_path)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from omni_models.errors import CheckpointError
+from omni_models.errors import CheckpointError, MissingWeightsError
 from omni_models.request.validation import validate
 
 from .tensors import Shape, TensorSource, WeightFile
@@ -49,7 +49,7 @@ class Checkpoint(ABC):
         for path in weight_files:
             if self.has(path):
                 return path
-        raise CheckpointError(f"{self.name} lacks weights: it has no {' or '.join(weight_files)}")
+        raise MissingWeightsError(f"{self.name} lacks weights: it has no {' or '.join(weight_files)}")
 
     def where(self, component: str) -> str:
         """How error messages name the component's files."""

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from omni_models.errors import MissingWeightsError
+
 from .base import Checkpoint
 from .tensors import Shape, TensorSource, WeightFile
 
@@ -25,7 +27,11 @@ class OverlayCheckpoint(Checkpoint):
     def tensors(self, component: str, expected_shapes: Mapping[str, Shape]) -> TensorSource:
         if component in self.overrides:
             return self.overrides[component]
-        return self._base.tensors(component, expected_shapes)
+        try:
+            return self._base.tensors(component, expected_shapes)
+        except MissingWeightsError as error:
+            flag = f"--{component.replace('_', '-')}"
+            raise MissingWeightsError(f"{error}. Pass a single file as {component} ({flag})") from None
 
     def download_bytes(self, component: str) -> int:
         return 0 if component in self.overrides else self._base.download_bytes(component)
