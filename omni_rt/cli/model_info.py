@@ -50,7 +50,6 @@ def _plan_from_headers(model: str, options: Mapping[str, Any]) -> tuple[Plan, in
     files = weight_files(check_engine_options(options))
     with header_copies() as copies:
         plan = Plan.make(model, {**options, **copies.stand_ins_for(files)})
-        plan.model.check_files()
     paths = [path for file in plan.model.checkpoint.overrides.values() for path in file.paths]
     download_bytes = plan.model.download_bytes() + sum(copies.download_bytes.get(path, 0) for path in paths)
     return replace(plan, options=plan.options | files), download_bytes

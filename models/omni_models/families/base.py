@@ -219,13 +219,6 @@ class ModelFamily(ABC):
         num_latents = request.num_images_per_prompt + images_per_step(request) * MAX_LATENTS_PER_STEP
         return workspace._replace(persistent=workspace.persistent + num_latents * latent_bytes)
 
-    def check_files(self) -> None:
-        """Check the names and shapes in the user's single files. Nothing else is downloaded."""
-        _, components = self.build(RuntimeContext.for_cpu())
-        for component in components:
-            if component.name in self.checkpoint.overrides:
-                open_checked(self.checkpoint, component)
-
     def check_weights(self) -> None:
         """Download the weights if need be, and check their names and shapes without reading them."""
         _, components = self.build(RuntimeContext.for_cpu())

@@ -74,10 +74,11 @@ def _check_before_download(checkpoint: Checkpoint, files: Mapping[str, str]) -> 
     if not any(map(needs_download, files.values())):
         return
     with header_copies() as copies, warnings.catch_warnings(action="ignore"):  # The true files will warn.
-        _with_files(checkpoint, copies.stand_ins_for(files)).check_files()
+        _with_files(checkpoint, copies.stand_ins_for(files))
 
 
 def _with_files(checkpoint: Checkpoint, files: Mapping[str, str]) -> ModelFamily:
+    """The family's constructor checks the names and shapes in the files."""
     family = _family_class(checkpoint, replaced=files)
     overrides = {component: open_weight_file(file, component) for component, file in files.items()}
     return family(OverlayCheckpoint(checkpoint, overrides))
